@@ -1,0 +1,1 @@
+"""Runs a script and observes it. The only package that imports torch."""

@@ -1,0 +1,11 @@
+"""What a tracer is asked to do. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    include: tuple[str, ...] = ()  # installed packages that count as the user's code
+    keep_iterations: tuple[int, ...] = ()  # whose graphs are kept, beside the first and the last

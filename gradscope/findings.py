@@ -1,0 +1,114 @@
+"""What the rules conclude, as plain data for the renderers and for repair."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gradscope.record.graph import Graph, ParameterId
+from gradscope.record.model import Record
+from gradscope.record.places import Span
+
+CODES = (
+    "stale-graph", "double-backward", "modified-inplace", "illegal-inplace", "graph-cut", "unused-input",
+    "unused-parameter", "nonfinite", "backward-seed", "custom-function", "needs-detach", "checkpoint",
+    "graph-growth", "not-optimized", "grad-lifecycle", "grad-aliasing", "autograd-error",
+)  # fmt: skip
+
+Severity = Literal["error", "warning", "note"]
+Role = Literal[
+    "made", "stored", "entered", "freed", "needed", "saved", "written", "cut", "switched", "used", "born",
+    "backward", "cleared", "stepped", "optimizer", "taken",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Site:
+    span: Span
+    label: str  # plain text; names stand in `backticks`
+    role: Role
+    iteration: int | None = None
+    frames: tuple[Span, ...] = ()  # the user's call stack there, outermost first
+
+    @property
+    def file(self) -> str:
+        return self.span.file
+
+    @property
+    def line(self) -> int:
+        return self.span.line
+
+
+@dataclass(frozen=True)
+class Highlight:
+    """A node that the picture must show. `nonfinite` is the birthplace and `spread` a later victim."""
+
+    node: int
+    kind: Literal["failing", "origin", "carrier", "shared", "saved", "nonfinite", "spread", "flat", "held"]
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Aside:
+    """A box that is no autograd node: a write that hits `node`, or a cut or unused value that should have fed it."""
+
+    kind: Literal["write", "cut", "unused", "holder"]
+    label: str
+    span: Span | None = None
+    node: int | None = None
+    source: str = ""  # what lies beyond a cut, such as "model.encoder"
+
+
+@dataclass(frozen=True)
+class Story:
+    """The graph behind a finding, and what to point at in it."""
+
+    graph: Graph
+    iteration: int
+    survivors: dict[int, str] = field(default_factory=dict)  # node -> its box: "iteration 1", "before the loop"
+    highlights: tuple[Highlight, ...] = ()
+    asides: tuple[Aside, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    title: str
+    cause: Site | None
+    sites: tuple[Site, ...] = ()  # the other places, in order of time
+    names: tuple[str, ...] = ()
+    help: str = ""
+    notes: tuple[str, ...] = ()
+    count: int = 1
+    iteration: int | None = None  # when it first happened
+    fatal: bool = False  # it ended the script
+    parameters: tuple[ParameterId, ...] = ()  # that it concerns
+    remedy: str = ""  # the kind of repair that `help` describes, when it is a mechanical one
+    story: Story | None = None
+    record: int = 0  # an index into `Report.records`, for `story` and `parameters`
+    ranks: tuple[int, ...] = ()  # that showed it, in a run of several processes
+
+
+@dataclass(frozen=True)
+class Report:
+    records: tuple[Record, ...]  # one for each process that used autograd; never empty
+    findings: tuple[Finding, ...]  # most important first
+    silenced: int = 0
+    exit_status: int | None = None  # None when the run has not ended, or was killed
+
+    @property
+    def iterations(self) -> int:
+        return max(record.iterations for record in self.records)
+
+    @property
+    def nodes(self) -> int:
+        return sum(record.nodes for record in self.records)
+
+    @property
+    def faults(self) -> list[str]:
+        return list(dict.fromkeys(fault for record in self.records for fault in record.faults))
+
+    @property
+    def limits(self) -> list[str]:
+        return list(dict.fromkeys(limit for record in self.records for limit in record.limits))

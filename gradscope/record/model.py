@@ -1,0 +1,57 @@
+"""The record of one process."""
+
+from __future__ import annotations
+
+from msgspec import Struct, field
+
+from gradscope.record import facts
+from gradscope.record.graph import Backward, Graph
+from gradscope.record.places import Stack
+from gradscope.record.training import Event, History, Optimizer, Parameter, Sample
+
+FORMAT = 1
+
+
+class Process(Struct, omit_defaults=True):
+    """Who wrote a record, and how that process ended."""
+
+    run_id: str = ""
+    command: tuple[str, ...] = ()
+    directory: str = ""  # where the run started; paths are shown relative to it
+    versions: dict[str, str] = field(default_factory=dict)
+    rank: int | None = None
+    exit_status: int | None = None  # None while it runs, or when it was killed
+
+
+class Record(Struct):
+    format: int = FORMAT
+    process: Process = field(default_factory=Process)
+    iterations: int = 0
+    nodes: int = 0  # created, walked or not
+    faults: list[str] = []  # of gradscope itself: the record is incomplete
+    limits: list[str] = []  # where sight ended, or detail was dropped
+
+    sources: dict[str, str] = {}
+    stacks: list[Stack] = []
+    graphs: list[Graph] = []
+    backwards: list[Backward] = []  # of the iterations that were kept, in order of time
+    samples: list[Sample] = []
+
+    parameters: list[Parameter] = []
+    optimizers: list[Optimizer] = []
+    histories: list[History] = []
+    timeline: list[tuple[int, Event]] = []  # the first backward calls, clearings and steps, with their iterations
+
+    calls: list[facts.CallSummary] = []
+    marks: list[facts.Mark] = []
+    crossings: list[facts.Crossing] = []
+    reuses: list[Backward] = []  # calls that ran through nodes which several earlier iterations had run through
+    piles: list[facts.Pile] = []
+    holders: list[facts.Holder] = []
+    hidden_writes: list[facts.HiddenWrite] = []
+    kept_gradients: list[facts.KeptGradient] = []
+    blockages: list[facts.Blockage] = []
+    nonfinite: list[facts.Nonfinite] = []
+    segments: list[facts.Segment] = []
+    compiled: list[facts.CompiledOp] = []
+    failures: list[facts.Failure] = []

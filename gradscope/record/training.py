@@ -1,0 +1,78 @@
+"""Parameters, optimizers and what became of each gradient."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from gradscope.record.graph import ParameterId, Shape
+from gradscope.record.places import StackId
+
+EventKind = Literal["backward", "assign", "modify", "read", "clear", "step", "other-step", "update", "overwritten"]
+"""
+`update` is a write to the weight by hand. `other-step` is a step of an optimizer that does not hold the parameter.
+`overwritten` is a write through another parameter that shares the gradient tensor.
+"""
+
+
+class Parameter(Struct, omit_defaults=True):
+    """A leaf tensor. Short-lived leaves that one line makes again and again share an entry."""
+
+    name: str
+    shape: Shape
+    born: StackId | None = None
+    born_order: int = 0  # on the clock of `Node.order`
+    instances: int = 1
+    declared: bool = False  # an nn.Parameter
+    unregistered: str = ""  # the module attribute that holds it out of sight of `.parameters()`
+    in_library: bool = False  # part of a model that a library put together
+    trainable: bool = True
+    evaluating: bool = False  # its module was in eval mode when it was first used
+    used: StackId | None = None  # the first operation that built a graph on it
+    used_order: int = 0
+    reached: int = 0  # backward calls whose graph held it
+    differentiated: bool = False  # an input of `autograd.grad`
+    gradients: int = 0  # times that `.grad` was filled, by backward or by hand
+    exposed: bool = False  # a hook or a shared buffer sees its gradient
+    last_norm: float | None = None  # None when never measured, or not finite
+    peak_norm: float = 0.0
+    optimizers: tuple[int, ...] = ()  # indices into `Record.optimizers`
+    updated: StackId | None = None  # the latest write by hand after training began
+    loaded: bool = False  # filled by `load_state_dict`
+    moved: bool = False
+    alias_of: ParameterId | None = None  # a detached twin of that parameter
+
+
+class Optimizer(Struct, omit_defaults=True):
+    name: str
+    kind: str
+    born: StackId
+    born_order: int = 0
+    steps: int = 0
+    empty_steps: int = 0  # steps in which none of its parameters had a gradient
+    stepped: StackId | None = None
+
+
+class Event(Struct, frozen=True, array_like=True):
+    kind: EventKind
+    stack: StackId
+    optimizer: int | None = None
+
+
+class History(Struct):
+    """What happened to a gradient from one clearing to the next. Repeats within one update are left out."""
+
+    events: tuple[Event, ...]
+    counts: dict[ParameterId, int]  # how often each parameter went through it
+    iteration: int  # when it was first seen
+
+
+class Sample(Struct, omit_defaults=True):
+    """The end of one iteration."""
+
+    iteration: int
+    live_nodes: int = 0
+    held_bytes: int = 0  # live nodes that are not freed, times the bytes measured for nodes of the same line
+    loss: float | None = None  # None when unknown, or not finite
+    gradient_norms: dict[str, float | None] = field(default_factory=dict)  # by module; None is not finite
