@@ -112,3 +112,12 @@ class Report:
     @property
     def limits(self) -> list[str]:
         return list(dict.fromkeys(limit for record in self.records for limit in record.limits))
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Why one parameter, or several that fare alike, does or does not learn."""
+
+    subject: str
+    verdict: str
+    lines: tuple[tuple[str, str], ...]  # topic and text
