@@ -1,0 +1,26 @@
+"""The answers of `gradscope why`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TextIO
+
+from rich.text import Text
+
+from gradscope.findings import Answer
+from gradscope.render.console import hanging, open_console, write_lines
+from gradscope.render.wording import printable
+
+
+def print_answers(answers: Iterable[Answer], file: TextIO) -> None:
+    console = open_console(file)
+    lines: list[Text] = []
+    for answer in answers:
+        if lines:
+            lines.append(Text())
+        subject = Text.assemble((printable(answer.subject), "bold cyan"), ": ")
+        lines += hanging(subject, answer.verdict, console.width, "bold", indent=2)
+        column = max((len(topic) for topic, _ in answer.lines), default=0)
+        for topic, text in answer.lines:
+            lines += hanging(Text(f"  {printable(topic):<{column}}  ", "blue"), text, console.width)
+    write_lines(console, lines)
