@@ -1,1 +1,3 @@
 """A debugger for PyTorch's autograd."""
+
+__version__ = "0.1.0"

@@ -20,7 +20,11 @@ class Process(Struct, omit_defaults=True):
     directory: str = ""  # where the run started; paths are shown relative to it
     versions: dict[str, str] = field(default_factory=dict)
     rank: int | None = None
-    exit_status: int | None = None  # None while it runs, or when it was killed
+    exit_status: int | None = None  # None while it runs, or when it was killed; negative for a signal
+    first: bool = False  # the process that `gradscope trace` started, not one of its children
+    started: float = 0.0  # when the run began, in seconds since the epoch
+    updated: float = 0.0  # when this record was taken
+    ignore: tuple[str, ...] = ()  # codes silenced by options and settings
 
 
 class Record(Struct):

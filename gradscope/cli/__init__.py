@@ -1,0 +1,34 @@
+"""The command line. A command imports what it needs only when it runs, which keeps `--help` quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gradscope import __version__
+from gradscope.cli.trace import trace
+from gradscope.errors import GradscopeError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(context_settings={"allow_interspersed_args": False})(trace)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gradscope {__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _gradscope(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """A debugger for PyTorch's autograd. Start with: gradscope trace train.py"""
+
+
+def main() -> None:
+    try:
+        app(prog_name="gradscope")
+    except GradscopeError as error:
+        print(f"gradscope: error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,62 @@
+"""`gradscope trace`."""
+
+import os
+import time
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Severity(str, Enum):
+    error = "error"
+    warning = "warning"
+
+
+def trace(
+    command: Annotated[
+        list[str], Argument(metavar="SCRIPT [ARGS]...", help="A script or notebook, and its arguments.")
+    ],
+    module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in `python -m`.")] = False,
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for the record and the report.")] = Path("gradscope-out"),
+    max_iterations: Annotated[int | None, Option(metavar="N", min=1, help="End the script after N iterations.")] = None,
+    stop_on: Annotated[list[str] | None, Option(metavar="CODE", help="End the script at such a finding.")] = None,
+    fail_on: Annotated[
+        Severity | None,
+        Option(
+            help="Turn status 0 into 3 if a finding is this grave, no autograd was seen or the report is incomplete."
+        ),
+    ] = None,
+    ignore: Annotated[list[str] | None, Option(metavar="CODE", help="Silence findings with this code.")] = None,
+    include: Annotated[
+        list[str] | None, Option(metavar="PACKAGE", help="Count this installed package as your own code.")
+    ] = None,
+    keep_iteration: Annotated[
+        list[int] | None, Option(metavar="N", min=1, help="Keep this iteration's graph for `gradscope graph`.")
+    ] = None,
+) -> None:
+    """Run a script as Python would, and explain its autograd faults.
+
+    Options go before the script. What follows the script is passed to it.
+    """
+    from gradscope.session.plan import Plan
+    from gradscope.session.start import start
+    from gradscope.settings import checked_codes, load_settings
+
+    settings = load_settings(Path() if module else Path(command[0]).parent, Path())
+    start(
+        Plan(
+            run_id=os.urandom(6).hex(),
+            started=time.time(),
+            command=("-m", *command) if module else tuple(command),
+            directory=os.getcwd(),
+            out=os.path.abspath(out),
+            max_iterations=max_iterations,
+            stop_on=checked_codes(stop_on or (), "--stop-on"),
+            fail_on=fail_on.value if fail_on else settings.fail_on,
+            ignore=(*settings.ignore, *checked_codes(ignore or (), "--ignore")),
+            include=(*settings.include, *(include or ())),
+            keep_iterations=tuple(keep_iteration or ()),
+        )
+    )

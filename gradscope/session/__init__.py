@@ -1,0 +1,1 @@
+"""One `gradscope trace`: joins launching, capture, diagnosis and rendering across the run's processes."""

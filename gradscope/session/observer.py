@@ -1,0 +1,87 @@
+"""Follows one process from its start to its end. Every child interpreter imports this, so it imports little."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from typing import TYPE_CHECKING
+
+from gradscope.capture.launch.imports import when_imported
+from gradscope.capture.launch.processes import follow_processes
+from gradscope.capture.launch.shadowing import own_imports
+from gradscope.capture.launch.signals import LastWord
+from gradscope.session.plan import Plan
+
+if TYPE_CHECKING:
+    from gradscope.session.recorder import Recorder
+
+
+class Observer:
+    def __init__(self, plan: Plan, recorder: Recorder | None = None) -> None:
+        """The first process of a run brings its recorder. A child gets one only if it imports torch."""
+        self._plan = plan
+        self._recorder = recorder
+        self._begun = False
+        self._last_word = LastWord(self._conclude)
+        if recorder is not None:
+            self._last_word.install()
+        follow_processes(self)
+
+    def begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._stop_waiting = when_imported("torch", self._attach)
+
+    def forked(self) -> None:
+        self._last_word.reset_after_fork()
+        self.stand_down()
+
+    def stand_down(self) -> None:
+        if self._begun:
+            self._begun = False
+            self._stop_waiting()
+        if self._recorder is not None:
+            self._recorder.abandon()
+            self._recorder = None
+
+    def note_ending(self, error: BaseException) -> None:
+        if self._recorder is not None:
+            self._recorder.note_ending(error)
+
+    def finish(self, status: int) -> int:
+        self._last_word.defer()
+        try:
+            return self._conclude(status)
+        finally:
+            self._last_word.resume()
+
+    def _attach(self) -> None:
+        if self._recorder is None:
+            with own_imports():
+                from gradscope.session.recorder import Recorder
+                from gradscope.session.terminal import Terminal
+            self._recorder = Recorder(self._plan, Terminal())
+        self._last_word.install()
+        self._last_word.guard_against_hangs()
+        self._recorder.attach()
+
+    def _conclude(self, status: int) -> int:
+        recorder, self._recorder = self._recorder, None
+        return status if recorder is None else recorder.finish(status)
+
+
+def observe_child() -> None:
+    """Called as an interpreter starts that the traced program launched."""
+    plan = Plan.inherited()
+    if plan is None:
+        return
+    observer = Observer(plan)
+
+    @atexit.register  # the first to be registered, and so the last to run
+    def finish() -> None:
+        error = getattr(sys, "last_value", None)
+        if error is not None:
+            observer.note_ending(error)
+        observer.finish(int(error is not None))
+
+    observer.begin()

@@ -1,0 +1,40 @@
+"""Decides when a running process refreshes its record."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SHARE_OF_RUN = 0.01
+_FREE_SECONDS = 0.05  # so that the first iterations of a short run are not starved
+_SLOW_CLOCK_SECONDS = 5.0
+
+
+class Pace:
+    """Due at news, at iterations 1, 2, 4, 8... and on a slow clock, as long as that stays a small share of the run."""
+
+    def __init__(self, urgent: bool) -> None:
+        self._urgent = urgent  # news and milestones are looked at whatever it costs
+        self._started = self._last = time.monotonic()
+        self._spent = 0.0
+        self._news = 0
+        self._milestone = 1
+
+    def is_due(self, iteration: int, news: int) -> bool:
+        now = time.monotonic()
+        affordable = self._spent <= _FREE_SECONDS + _SHARE_OF_RUN * (now - self._started)
+        if news != self._news or iteration >= self._milestone:
+            due = self._urgent or affordable
+        else:
+            due = affordable and now - self._last >= _SLOW_CLOCK_SECONDS
+        if due:
+            self._news, self._milestone = news, 1 << iteration.bit_length()
+        return due
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._last = time.monotonic()
+        self._spent += self._last - began

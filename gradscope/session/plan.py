@@ -1,0 +1,47 @@
+"""What one run was asked to do. It reaches each of the run's processes through the environment."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+_VARIABLE = "GRADSCOPE_RUN"
+STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+ENTRY = os.path.join(STARTUP_FOLDER, "enter.py")
+
+
+@dataclass(frozen=True)
+class Plan:
+    run_id: str
+    started: float
+    command: tuple[str, ...]  # what would follow `python`
+    directory: str
+    out: str  # absolute
+    max_iterations: int | None = None
+    stop_on: tuple[str, ...] = ()
+    fail_on: str | None = None
+    ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    keep_iterations: tuple[int, ...] = ()
+
+    @staticmethod
+    def inherited() -> Plan | None:
+        if _VARIABLE not in os.environ:
+            return None
+        fields = json.loads(os.environ[_VARIABLE])
+        fields.update({name: tuple(value) for name, value in fields.items() if isinstance(value, list)})
+        return Plan(**fields)
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """For an interpreter of gradscope's own, which knows the plan but does not attach as a child."""
+        environment = {**base, _VARIABLE: json.dumps(asdict(self))}
+        first, _, others = environment.get("PYTHONPATH", "").partition(os.pathsep)
+        if first == STARTUP_FOLDER:  # this run was started from within another
+            environment["PYTHONPATH"] = others
+        return environment
+
+
+def attach_children() -> None:
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (STARTUP_FOLDER, os.environ.get("PYTHONPATH"))))

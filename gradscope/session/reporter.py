@@ -1,0 +1,51 @@
+"""The last process of a run: it merges the records, fills the output folder and prints the report."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from gradscope.errors import GradscopeError
+from gradscope.findings import Report
+from gradscope.record import store
+from gradscope.record.folder import OutputFolder
+from gradscope.record.model import Record
+from gradscope.record.runs import companions
+from gradscope.render.folder import render_files
+from gradscope.render.terminal import print_report
+from gradscope.reporting import build_report, fails
+from gradscope.session.plan import Plan
+
+
+def report_from_pipe() -> NoReturn:
+    """Reads the first process's record from stdin, and exits with 0 if the run passes `--fail-on`."""
+    plan = Plan.inherited()
+    assert plan is not None
+    try:
+        report = _report(store.decode(sys.stdin.buffer.read(), "the record"), Path(plan.out))
+    except KeyboardInterrupt:
+        sys.exit(1)
+    except Exception as error:
+        cause = error if isinstance(error, GradscopeError) else f"a fault in gradscope: {error!r}"
+        sys.exit(f"gradscope: the report is incomplete, because of {cause}")
+    sys.exit(int(plan.fail_on is not None and fails(report, plan.fail_on)))
+
+
+def _report(first: Record, out: Path) -> Report:
+    report = build_report([first, *companions(first, out)], first.process.exit_status)
+    try:
+        rendered = render_files(report)
+        messages = [*rendered.messages, *OutputFolder(out).replace(rendered.files)]
+    except OSError as error:
+        print_report(report, sys.stderr)
+        print(f"gradscope: the report was not saved in {out}: {error.strerror}", file=sys.stderr)
+        return report
+    except Exception:
+        print_report(report, sys.stderr)  # the diagnosis never depends on the pictures
+        raise
+    for message in messages:
+        print(f"gradscope: {message}", file=sys.stderr)
+    shown = out.relative_to(first.process.directory) if out.is_relative_to(first.process.directory) else out
+    print_report(report, sys.stderr, out=shown, graphs=rendered.graphs)
+    return report

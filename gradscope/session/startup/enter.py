@@ -1,0 +1,21 @@
+"""Where the fresh interpreters of a run start: `enter.py trace` runs the program, `enter.py report` reports."""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    preloaded = frozenset(sys.modules)
+    here = os.path.dirname(os.path.realpath(__file__))
+    if sys.path[0] == here:
+        del sys.path[0]
+    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(here))))
+    __import__("gradscope")
+    del sys.path[0]
+    if sys.argv[1] == "report":
+        from gradscope.session.reporter import report_from_pipe
+
+        report_from_pipe()
+    else:
+        from gradscope.session.program import trace_program
+
+        trace_program(preloaded)

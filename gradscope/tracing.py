@@ -1,0 +1,79 @@
+"""A tracer as every interface needs it: usable before torch is imported, and unable to raise into the program."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, ClassVar
+
+from gradscope import __version__
+from gradscope.capture.launch.shadowing import own_imports
+from gradscope.capture.options import TraceOptions
+from gradscope.record.model import Record
+
+if TYPE_CHECKING:
+    from gradscope.capture.tracer import Tracer
+
+
+class Tracing:
+    current: ClassVar[Tracing | None] = None
+
+    def __init__(self, options: TraceOptions, on_iteration: Callable[[int], None] | None = None) -> None:
+        self._options = options
+        self._on_iteration = on_iteration
+        self._tracer: Tracer | None = None
+        self._faults: list[str] = []
+
+    @property
+    def news(self) -> int:
+        return self._tracer.news if self._tracer else 0
+
+    @property
+    def live_nodes(self) -> int:
+        return self._tracer.live_nodes if self._tracer else 0
+
+    def attach(self) -> None:
+        """Call this once the program has imported torch."""
+        with self.containing_faults():
+            with own_imports():
+                from gradscope.capture.tracer import Tracer
+
+            self._tracer = Tracer(self._options, self._on_iteration)
+            self._tracer.attach()
+            Tracing.current = self
+
+    def abandon(self) -> None:
+        Tracing.current = None
+        if self._tracer:
+            with self.containing_faults():
+                self._tracer.abandon()
+
+    def note_ending(self, error: BaseException) -> None:
+        # `except Exception: sys.exit(1)`, as in torch.multiprocessing.spawn, ends a program with the caught error.
+        cause = (error.__context__ if error.code else None) if isinstance(error, SystemExit) else error
+        if self._tracer and cause is not None:
+            with self.containing_faults():
+                self._tracer.note_exception(cause)
+
+    def snapshot(self) -> Record:
+        record = Record()
+        if self._tracer:
+            with self.containing_faults():
+                record = self._tracer.snapshot()
+        record.faults = [*record.faults, *self._faults]
+        record.process.versions.update(gradscope=__version__, python=platform.python_version(), platform=sys.platform)
+        return record
+
+    @contextmanager
+    def containing_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            fault = f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
+            if fault not in self._faults:
+                self._faults.append(fault)
