@@ -7,12 +7,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from gradscope.diagnose import diagnose
 from gradscope.findings import Finding, Report
 from gradscope.record.model import Record
 from gradscope.record.runs import exit_status_of, latest_run
 
 _IGNORE_COMMENT = re.compile(r"#\s*gradscope:\s*ignore\[([^\]]*)\]")
+
+
+class _WrittenFinding(msgspec.Struct):
+    code: str
+    title: str
+    graph: str | None
+
+
+class _WrittenReport(msgspec.Struct):
+    findings: list[_WrittenFinding]
 
 
 def build_report(records: Sequence[Record], exit_status: int | None) -> Report:
@@ -24,6 +36,19 @@ def build_report(records: Sequence[Record], exit_status: int | None) -> Report:
 def saved_report(folder: Path) -> Report:
     records = latest_run(folder)
     return build_report(records, exit_status_of(records))
+
+
+def saved_pictures(report: Report, folder: Path) -> dict[int, str] | None:
+    """The pictures of the report's findings, by index; None if the run was killed before it wrote its report."""
+    try:
+        written = msgspec.json.decode((folder / "report.json").read_bytes(), type=_WrittenReport).findings
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    return {
+        index: entry.graph
+        for index, (entry, finding) in enumerate(zip(written, report.findings, strict=False))
+        if entry.graph and (entry.code, entry.title) == (finding.code, finding.title)
+    }
 
 
 def has_finding(report: Report, severity: str) -> bool:

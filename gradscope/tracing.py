@@ -33,6 +33,10 @@ class Tracing:
         return self._tracer.news if self._tracer else 0
 
     @property
+    def nodes(self) -> int:
+        return self._tracer.nodes if self._tracer else 0
+
+    @property
     def live_nodes(self) -> int:
         return self._tracer.live_nodes if self._tracer else 0
 
@@ -44,13 +48,28 @@ class Tracing:
 
             self._tracer = Tracer(self._options, self._on_iteration)
             self._tracer.attach()
-            Tracing.current = self
+
+    def detach(self) -> None:
+        Tracing.current = None
+        tracer, self._tracer = self._tracer, None
+        if tracer:
+            tracer.detach()
 
     def abandon(self) -> None:
         Tracing.current = None
+        tracer, self._tracer = self._tracer, None
+        if tracer:
+            with self.containing_faults():
+                tracer.abandon()
+
+    def step(self) -> None:
         if self._tracer:
             with self.containing_faults():
-                self._tracer.abandon()
+                self._tracer.step()
+
+    def rename_source(self, filename: str, shown: str) -> None:
+        if self._tracer:
+            self._tracer.rename_source(filename, shown)
 
     def note_ending(self, error: BaseException) -> None:
         # `except Exception: sys.exit(1)`, as in torch.multiprocessing.spawn, ends a program with the caught error.

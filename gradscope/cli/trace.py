@@ -8,6 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from gradscope.cli.saved import DEFAULT_FOLDER
+
 
 class Severity(str, Enum):
     error = "error"
@@ -19,14 +21,12 @@ def trace(
         list[str], Argument(metavar="SCRIPT [ARGS]...", help="A script or notebook, and its arguments.")
     ],
     module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in `python -m`.")] = False,
-    out: Annotated[Path, Option(metavar="DIR", help="Folder for the record and the report.")] = Path("gradscope-out"),
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for the record and the report.")] = DEFAULT_FOLDER,
     max_iterations: Annotated[int | None, Option(metavar="N", min=1, help="End the script after N iterations.")] = None,
     stop_on: Annotated[list[str] | None, Option(metavar="CODE", help="End the script at such a finding.")] = None,
     fail_on: Annotated[
         Severity | None,
-        Option(
-            help="Turn status 0 into 3 if a finding is this grave, no autograd was seen or the report is incomplete."
-        ),
+        Option(help="Exit with 3 instead of 0 at such a finding, with no autograd, or with an incomplete report."),
     ] = None,
     ignore: Annotated[list[str] | None, Option(metavar="CODE", help="Silence findings with this code.")] = None,
     include: Annotated[

@@ -46,7 +46,7 @@ class OutputFolder:
             cause = "it is a file" if self._path.is_file() else error.strerror
             raise GradscopeError(f"cannot write to the output folder {self._path}: {cause}") from None
 
-    def replace(self, files: Mapping[str, bytes]) -> list[str]:
+    def write(self, files: Mapping[str, bytes]) -> list[str]:
         """Write the files, and return a message for each whose name is taken."""
         self._path.mkdir(parents=True, exist_ok=True)
         taken = list(filter(self._is_foreign, files))

@@ -13,15 +13,22 @@ from pathlib import Path
 from gradscope.errors import GradscopeError
 from gradscope.record import store
 from gradscope.record.model import Record
+from gradscope.record.references import check_references
 
 
 def latest_run(folder: Path) -> list[Record]:
-    records = [store.load(path) for path in store.record_files(folder)]
+    paths = store.record_files(folder)
+    records = [store.load(path) for path in paths]
     if not records:
         cause = "holds no record" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
         raise GradscopeError(
             f"{folder} {cause}. `gradscope trace script.py` makes a run, in the folder that --out names."
         )
+    for path, record in zip(paths, records, strict=True):
+        try:
+            check_references(record)
+        except ValueError as error:
+            raise GradscopeError(f"{path} is damaged: {error}") from None
     newest = max(records, key=lambda record: record.process.started)
     return _job(newest.process.run_id, records)
 

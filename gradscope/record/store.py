@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -33,7 +34,10 @@ def record_files(folder: Path) -> dict[Path, str]:
 
 
 def encode(record: Record) -> bytes:
-    return msgspec.json.encode(record)
+    try:
+        return msgspec.json.encode(record)
+    except UnicodeEncodeError:  # a path or an argument holds bytes that are not UTF-8
+        return json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
 
 
 def decode(data: bytes, origin: str) -> Record:

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from gradscope.capture.launch import runner
 from gradscope.capture.launch.shadowing import yield_names
+from gradscope.notebook.cells import is_notebook
 from gradscope.record.model import Record
 from gradscope.record.store import encode
 from gradscope.session.observer import Observer
@@ -27,7 +28,7 @@ def trace_program(preloaded: Iterable[str]) -> NoReturn:
     reporter = _Reporter(plan, terminal)
     observer = Observer(plan, Recorder(plan, terminal, reporter.report))
     attach_children()
-    program = runner.prepare(plan.command)
+    program = _prepare(plan.command)
     yield_names(preloaded)
     observer.begin()
 
@@ -38,6 +39,14 @@ def trace_program(preloaded: Iterable[str]) -> NoReturn:
     del error  # as in Python, the frames that a SystemExit holds are released before `atexit` handlers run
     runner.wind_down()
     runner.leave(observer.finish(status))
+
+
+def _prepare(command: tuple[str, ...]) -> runner.Program:
+    if not is_notebook(command[0]):
+        return runner.prepare(command)
+    from gradscope.notebook import execution  # imports IPython
+
+    return execution.prepare(command)
 
 
 class _Reporter:

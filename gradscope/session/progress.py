@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 
 from gradscope.capture.launch.shadowing import own_imports
+from gradscope.findings import Report
 from gradscope.record.model import Record
 from gradscope.session.plan import Plan
 from gradscope.session.terminal import Terminal
@@ -19,21 +21,26 @@ class Progress:
     def __init__(self, plan: Plan, terminal: Terminal) -> None:
         self._plan = plan
         self._terminal = terminal
+        self._build_report: Callable[[list[Record], None], Report] | None = None
         self._next_redraw: float | None = None
         self._rank: int | None = None
         self._seen: set[tuple[str, str]] = set()
         self._announcements: list[str] = []
         self._alarms = 0
 
+    def prepare(self) -> None:
+        """Import the rules now, so that no iteration pays for that."""
+        if self._plan.stop_on or self._terminal.interactive:
+            with own_imports():
+                from gradscope.reporting import build_report
+            self._build_report = build_report
+
     def review(self, record: Record) -> bool:
         """Returns whether the run has a finding that it should stop on."""
         self._rank = record.process.rank
-        if not (self._plan.stop_on or self._terminal.interactive):
+        if self._build_report is None:
             return False
-        with own_imports():
-            from gradscope.reporting import build_report
-
-        findings = build_report([record], None).findings
+        findings = self._build_report([record], None).findings
         alarms = [finding for finding in findings if finding.severity != "note"]
         self._alarms = len(alarms)
         for finding in alarms:

@@ -23,7 +23,7 @@ class Recorder:
         self._plan = plan
         self._terminal = terminal
         self._report = report
-        self._tracing = Tracing(TraceOptions(plan.include, plan.keep_iterations), self._on_iteration)
+        self._tracing = Tracing.current = Tracing(TraceOptions(plan.include, plan.keep_iterations), self._on_iteration)
         self._progress = Progress(plan, terminal)
         self._pace = Pace(urgent=bool(plan.stop_on))
         self._path = record_path(Path(plan.out), plan.run_id, os.getpid())
@@ -33,6 +33,8 @@ class Recorder:
 
     def attach(self) -> None:
         self._tracing.attach()
+        with self._tracing.containing_faults():
+            self._progress.prepare()
 
     def abandon(self) -> None:
         self._tracing.abandon()

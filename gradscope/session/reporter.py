@@ -36,7 +36,7 @@ def _report(first: Record, out: Path) -> Report:
     report = build_report([first, *companions(first, out)], first.process.exit_status)
     try:
         rendered = render_files(report)
-        messages = [*rendered.messages, *OutputFolder(out).replace(rendered.files)]
+        messages = [*rendered.messages, *OutputFolder(out).write(rendered.files)]
     except OSError as error:
         print_report(report, sys.stderr)
         print(f"gradscope: the report was not saved in {out}: {error.strerror}", file=sys.stderr)

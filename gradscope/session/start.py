@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gradscope.errors import GradscopeError
+from gradscope.notebook.cells import code_cells, is_notebook
 from gradscope.record.folder import OutputFolder
 from gradscope.session.plan import ENTRY, Plan
 
@@ -47,3 +48,7 @@ def _check_script(script: Path) -> None:
         raise GradscopeError(f"cannot run {script}: no such file")
     elif not os.access(script, os.R_OK):
         raise GradscopeError(f"cannot run {script}: permission denied")
+    elif is_notebook(script.name):
+        code_cells(script)
+        if find_spec("IPython") is None:
+            raise GradscopeError(f"running {script} needs IPython: pip install ipython")

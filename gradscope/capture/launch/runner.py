@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 from zipimport import ZipImportError, zipimporter
 
 from gradscope.capture.tracebacks import hide_own_frames
@@ -41,8 +41,9 @@ def prepare(command: Sequence[str]) -> Program:
         sys.path.insert(0, path)
         return partial(run_module, "__main__", False)
     _search_first(os.path.dirname(os.path.realpath(path)))
-    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-    return partial(_execute_file, path, main)
+    loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    return partial(_execute_file, loader, main)
 
 
 def run_user_code(program: Program) -> BaseException | None:
@@ -113,10 +114,12 @@ def _is_zip(path: str) -> bool:
     return True
 
 
-def _execute_file(path: str, main: ModuleType) -> None:
-    with open(path, "rb") as file:  # as bytes, so that `compile` honours a BOM and a coding line
-        source = file.read()
-    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+def _execute_file(loader: SourceFileLoader | SourcelessFileLoader, main: ModuleType) -> None:
+    if isinstance(loader, SourcelessFileLoader):
+        code: Any = loader.get_code("__main__")
+    else:  # from bytes, so that a BOM and a coding line are honoured
+        code = compile(loader.get_data(loader.path), loader.path, "exec", dont_inherit=True)
+    exec(code, vars(main))
 
 
 def _exit_status(error: SystemExit) -> int:

@@ -1,0 +1,90 @@
+"""The commands that read a saved run. None of them imports torch."""
+
+import json
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gradscope.errors import GradscopeError
+
+DEFAULT_FOLDER = Path("gradscope-out")
+Folder = Annotated[Path, Argument(metavar="[DIR]", help="The output folder of a trace.")]
+
+
+class ReportFormat(str, Enum):
+    text = "text"
+    json = "json"
+    sarif = "sarif"
+    markdown = "markdown"
+
+
+class GraphFormat(str, Enum):
+    svg = "svg"
+    png = "png"
+    dot = "dot"
+    text = "text"
+
+
+def report(
+    folder: Folder = DEFAULT_FOLDER,
+    format: Annotated[ReportFormat, Option(help="What to write to stdout.")] = ReportFormat.text,
+) -> None:
+    """Print the report of a saved run again."""
+    from gradscope.render.json_report import report_data
+    from gradscope.render.markdown import report_markdown
+    from gradscope.render.sarif import sarif_data
+    from gradscope.render.terminal import print_report
+    from gradscope.reporting import saved_pictures, saved_report
+
+    saved = saved_report(folder)
+    graphs = saved_pictures(saved, folder)
+    if format is ReportFormat.text:
+        print_report(saved, sys.stdout, None if graphs is None else folder, graphs or {})
+    elif format is ReportFormat.markdown:
+        sys.stdout.buffer.write(report_markdown(saved).encode())
+    else:
+        print(
+            json.dumps(
+                sarif_data(saved) if format is ReportFormat.sarif else report_data(saved, graphs or {}), indent=2
+            )
+        )
+
+
+def graph(
+    folder: Folder = DEFAULT_FOLDER,
+    iteration: Annotated[int | None, Option(metavar="N", help="Draw this iteration instead of the last.")] = None,
+    depth: Annotated[int | None, Option(metavar="N", min=0, help="Open modules to this depth.")] = None,
+    expand: Annotated[list[str] | None, Option(metavar="MODULE", help="Open this module in full.")] = None,
+    saved: Annotated[bool, Option("--saved", help="Show saved tensors and their bytes.")] = False,
+    compare: Annotated[tuple[int, int] | None, Option(metavar="A B", help="Set two iterations side by side.")] = None,
+    format: Annotated[GraphFormat | None, Option(help="By default text on a terminal, and svg otherwise.")] = None,
+) -> None:
+    """Draw an iteration of a saved run, to stdout."""
+    from gradscope.record.runs import latest_run
+    from gradscope.render.views import GraphOptions, draw_record
+
+    if compare and iteration is not None:
+        raise GradscopeError("--compare names its own two iterations, so leave out --iteration")
+    if format is None:
+        format = GraphFormat.text if sys.stdout.isatty() else GraphFormat.svg
+    if format is GraphFormat.png and sys.stdout.isatty():
+        raise GradscopeError("a terminal cannot show a PNG: add `> graph.png`")
+    records = latest_run(folder)
+    record = next((record for record in records if record.backwards), records[0])
+    options = GraphOptions(iteration, depth, tuple(expand or ()), saved, compare)
+    sys.stdout.buffer.write(draw_record(record, options, format.value))
+
+
+def why(
+    name: Annotated[str, Argument(metavar="NAME", help="A parameter or a module, such as model.encoder.")],
+    folder: Folder = DEFAULT_FOLDER,
+) -> None:
+    """Say why a parameter does or does not learn."""
+    from gradscope.diagnose.why import explain_parameter
+    from gradscope.render.why import print_answers
+    from gradscope.reporting import saved_report
+
+    print_answers(explain_parameter(saved_report(folder), name), sys.stdout)

@@ -1,0 +1,99 @@
+"""`%load_ext gradscope`: watches the following cells, and shows each finding under the cell where it appears."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from gradscope.capture.tracebacks import hide_own_frames
+from gradscope.errors import GradscopeError
+from gradscope.findings import Finding, Report
+from gradscope.record.facts import Failure
+from gradscope.render.terminal import report_text
+from gradscope.render.views import finding_svg
+from gradscope.reporting import build_report
+from gradscope.tracing import Tracing
+from gradscope.watching import Watching
+
+_loaded: list[_CellWatcher] = []
+
+
+def load_ipython_extension(shell: Any) -> None:
+    if Tracing.current is None:  # otherwise `gradscope trace` is running this notebook, and will report
+        _loaded.append(_CellWatcher(shell))
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    while _loaded:
+        _loaded.pop().close()
+
+
+class _CellWatcher:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._watching = Watching()
+        self._watching.start()
+        self._activity = self._watching.activity
+        self._shown: set[Hashable] = set()
+        self._past_failures: list[Failure] = []
+        self._show_traceback: Callable[..., None] = shell.showtraceback
+        shell.showtraceback = self._show_users_traceback
+        shell.events.register("post_run_cell", self._after_cell)
+
+    def close(self) -> None:
+        self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._shell.showtraceback = self._show_traceback
+        self._watching.stop()
+
+    def _show_users_traceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        error = sys.exc_info()[1]
+        if exc_tuple is None and error is not None:
+            self._watching.note_ending(error)
+            hide_own_frames(error)
+            exc_tuple = (type(error), error, error.__traceback__)
+        self._show_traceback(exc_tuple, *args, **kwargs)
+
+    def _after_cell(self, result: Any) -> None:
+        if self._watching.activity == self._activity and getattr(result, "success", True):
+            return
+        self._activity = self._watching.activity
+        self._name_cells()
+        report = self._news()
+        if report.findings or report.faults:
+            self._shell.display_pub.publish({"text/plain": report_text(report).rstrip()})
+        for index, finding in enumerate(report.findings):
+            if finding.story is not None and hasattr(self._shell, "kernel"):  # a terminal shows no pictures
+                self._show_graph(report, index)
+
+    def _name_cells(self) -> None:
+        for filename in list(linecache.cache):
+            if label := self._shell.compile.format_code_name(filename):
+                self._watching.rename_source(filename, label[1])
+
+    def _news(self) -> Report:
+        """This cell's failure, and the errors and warnings that no earlier cell has shown."""
+        record = self._watching.snapshot()
+        failures = record.failures
+        record.failures = [failure for failure in failures if failure not in self._past_failures]
+        self._past_failures = deepcopy(failures)
+        record.faults = [fault for fault in record.faults if fault not in self._shown]
+        report = build_report([record], None)
+        alarms = [finding for finding in report.findings if finding.severity != "note"]
+        fresh = tuple(finding for finding in alarms if finding.fatal or _identity(finding) not in self._shown)
+        self._shown.update(map(_identity, fresh), record.faults)
+        return replace(report, findings=fresh, exit_status=0)
+
+    def _show_graph(self, report: Report, index: int) -> None:
+        with suppress(GradscopeError):  # no Graphviz: the diagnosis stands without a picture
+            svg = finding_svg(report, index)
+            self._shell.display_pub.publish({"image/svg+xml": svg, "text/plain": "(the graph of this finding)"})
+
+
+def _identity(finding: Finding) -> Hashable:
+    # Not the file: a cell gets a new name each time it is run.
+    return finding.code, finding.names, finding.cause and finding.cause.line

@@ -1,0 +1,101 @@
+"""`pytest --gradscope`. pytest loads this in every run, so without the flag it imports nothing more."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from gradscope.errors import GradscopeError
+
+if TYPE_CHECKING:
+    from gradscope.settings import Settings
+    from gradscope.watching import Watching
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("gradscope").addoption(
+        "--gradscope", action="store_true", help="fail a test in which gradscope finds an error or a warning"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gradscope(ignore=[codes]): finding codes that do not fail this test")
+    if config.getoption("--gradscope"):
+        from gradscope.settings import load_settings
+
+        try:
+            config.pluginmanager.register(_Judge(load_settings(config.rootpath)), "gradscope-judge")
+        except GradscopeError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+class _Judge:
+    """Watches each test afresh, from its fixtures on, and judges it when its body has run."""
+
+    _watching: Watching
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._diagnosis = ""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        from gradscope.watching import Watching
+
+        self._diagnosis = ""
+        self._watching = Watching(settings=self._settings)
+        self._watching.start()
+        try:
+            return (yield)
+        finally:
+            self._watching.stop()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        from gradscope.capture.tracebacks import hide_own_frames
+
+        ignored = _ignored_codes(item)
+        try:
+            result = yield
+        except Exception as error:
+            self._watching.note_ending(error)
+            hide_own_frames(error)
+            self._diagnose(item, ignored)
+            raise
+        self._diagnose(item, ignored)
+        if self._diagnosis:
+            pytest.fail(self._diagnosis, pytrace=False)
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        said = call.excinfo is not None and str(call.excinfo.value) == self._diagnosis
+        if self._diagnosis and call.when == "call" and not said and hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("gradscope", self._diagnosis)
+        return report
+
+    def _diagnose(self, item: pytest.Item, ignored: tuple[str, ...]) -> None:
+        from gradscope.render.terminal import report_text
+        from gradscope.reporting import build_report, has_finding
+
+        record = self._watching.snapshot()
+        record.process.ignore += ignored
+        report = build_report([record], 0)
+        if has_finding(report, "warning"):
+            self._diagnosis = report_text(report)
+        for fault in report.faults:
+            item.warn(pytest.PytestWarning(f"gradscope saw only part of this test: {fault}"))
+
+
+def _ignored_codes(item: pytest.Item) -> tuple[str, ...]:
+    from gradscope.settings import checked_codes
+
+    codes: tuple[str, ...] = ()
+    for marker in item.iter_markers("gradscope"):
+        if marker.args or marker.kwargs.keys() != {"ignore"}:
+            pytest.fail('the marker is written @pytest.mark.gradscope(ignore=["graph-cut"])', pytrace=False)
+        codes += checked_codes(marker.kwargs["ignore"], "@pytest.mark.gradscope")
+    return codes

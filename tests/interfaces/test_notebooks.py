@@ -1,0 +1,74 @@
+"""The extension in a real kernel, and `gradscope trace` on an .ipynb file."""
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from gradscope.errors import GradscopeError
+from gradscope.session import start
+from gradscope.session.plan import Plan
+
+SETUP = "import torch\nweight = torch.ones(2, requires_grad=True)\nstate = torch.ones(2)"
+STEP = "state = state * weight\nstate.sum().backward()"
+
+
+def shown(cell, kind):
+    return "".join(output.get("data", {}).get(kind, "") for output in cell.outputs)
+
+
+def test_the_extension_explains_the_cell_that_fails(project, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(project.folder / "ipython"))
+    sources = [
+        "%load_ext gradscope",
+        SETUP,
+        STEP,
+        STEP,
+        "(weight * 3).sum().backward()\n1 / 0",
+        STEP,
+        "import gradscope\ngradscope.draw(weight.tanh())",
+        "%unload_ext gradscope",
+        STEP,
+    ]
+    notebook = new_notebook(cells=[new_code_cell(source) for source in sources])
+    NotebookClient(notebook, allow_errors=True, resources={"metadata": {"path": str(project.folder)}}).execute()
+    load, _, first, second, unrelated, third, drawn, unload, unwatched = notebook.cells
+
+    assert load.outputs == first.outputs == unload.outputs == []
+    for cell in (second, third):
+        assert cell.outputs[0].ename == "RuntimeError"
+        assert "gradscope/capture" not in "".join(cell.outputs[0].traceback)
+        assert shown(cell, "text/plain").count("error[") == 1
+        assert "error[stale-graph]" in shown(cell, "text/plain")
+        assert "survivor" in shown(cell, "image/svg+xml")
+    assert "In[" in shown(second, "text/plain")
+    assert "<svg" in shown(drawn, "image/svg+xml")
+    for cell in (unrelated, unwatched):
+        assert [output.output_type for output in cell.outputs] == ["error"]
+
+
+def test_trace_runs_magics_and_cites_cell_and_line(project):
+    sources = [
+        "%load_ext gradscope\n%env GREETING=hello\nimport beside\n!echo $GREETING",
+        SETUP,
+        "for _ in range(2):\n    state = state * weight\n    state.sum().backward()",
+        "print('never')",
+    ]
+    notebook = new_notebook(cells=[new_markdown_cell("# Title"), *map(new_code_cell, sources)])
+    project.write("notes/train.ipynb", nbformat.writes(notebook))
+    project.write("notes/beside.py", "")
+    project.environment["IPYTHONDIR"] = str(project.folder / "ipython")
+    traced = project.trace("notes/train.ipynb")
+    assert (traced.returncode, traced.stdout.split()) == (1, ["env:", "GREETING=hello", "hello"])
+    assert 'train.ipynb, cell 4", line 3' in traced.stderr
+    assert "IPython" not in traced.stderr
+    (finding,) = project.report()["findings"]
+    assert (finding["cause"]["file"], finding["cause"]["line"]) == ("notes/train.ipynb, cell 4", 2)
+    assert "2 |     state = state * weight" in traced.stderr
+
+
+def test_without_ipython_the_message_says_what_to_install(project, monkeypatch):
+    notebook = project.write("train.ipynb", nbformat.writes(new_notebook()))
+    monkeypatch.setattr(start, "find_spec", lambda name: None)
+    with pytest.raises(GradscopeError, match="pip install ipython"):
+        start.start(Plan("0", 0, (str(notebook),), str(project.folder), str(project.out)))
