@@ -7,11 +7,14 @@ __all__ = ["Drawing", "Finding", "GradscopeError", "Run", "Site", "draw", "step"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gradscope.errors import GradscopeError
-    from gradscope.library import Drawing, Finding, Run, Site, draw, step, watch
+    from gradscope.library import Drawing, Finding, Run, Site, draw, watch
+    from gradscope.tracing import step
 else:
 
     def __getattr__(name):
-        if name in __all__:
+        if name == "step":  # a training loop that calls it should not load the renderers
+            from gradscope import tracing as home
+        elif name in __all__:
             from gradscope import library as home
         elif name in ("load_ipython_extension", "unload_ipython_extension"):
             from gradscope.notebook import extension as home

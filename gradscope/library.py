@@ -1,4 +1,4 @@
-"""The names that `import gradscope` offers."""
+"""`gradscope.watch` and `gradscope.draw`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from gradscope.render.json_report import report_data
 from gradscope.render.terminal import report_text
 from gradscope.render.views import GraphOptions, draw_record
 from gradscope.reporting import build_report
-from gradscope.tracing import Tracing
 from gradscope.watching import Watching
 
 if TYPE_CHECKING:
@@ -167,9 +166,3 @@ def draw(tensor: Tensor) -> Drawing:
     record = record_of(tensor)
     record.process.directory = os.getcwd()
     return Drawing(record)
-
-
-def step() -> None:
-    """Mark the end of an iteration by hand. It does nothing when nothing is tracing."""
-    if Tracing.current is not None:
-        Tracing.current.step()

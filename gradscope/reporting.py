@@ -14,6 +14,7 @@ from gradscope.findings import Finding, Report
 from gradscope.record.model import Record
 from gradscope.record.runs import exit_status_of, latest_run
 
+_LAST_ITERATION = "last-iteration.svg"
 _IGNORE_COMMENT = re.compile(r"#\s*gradscope:\s*ignore\[([^\]]*)\]")
 
 
@@ -28,7 +29,7 @@ class _WrittenReport(msgspec.Struct):
 
 
 def build_report(records: Sequence[Record], exit_status: int | None) -> Report:
-    report = diagnose(records, exit_status)
+    report = diagnose(records if exit_status is None else list(map(_noting_early_end, records)), exit_status)
     kept = tuple(finding for finding in report.findings if not _is_silenced(finding, report.records[finding.record]))
     return replace(report, findings=kept, silenced=len(report.findings) - len(kept))
 
@@ -44,11 +45,12 @@ def saved_pictures(report: Report, folder: Path) -> dict[int, str] | None:
         written = msgspec.json.decode((folder / "report.json").read_bytes(), type=_WrittenReport).findings
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    return {
+    pictures = {
         index: entry.graph
         for index, (entry, finding) in enumerate(zip(written, report.findings, strict=False))
         if entry.graph and (entry.code, entry.title) == (finding.code, finding.title)
     }
+    return pictures | {-1: _LAST_ITERATION} if (folder / _LAST_ITERATION).exists() else pictures
 
 
 def has_finding(report: Report, severity: str) -> bool:
@@ -59,6 +61,15 @@ def has_finding(report: Report, severity: str) -> bool:
 def fails(report: Report, severity: str) -> bool:
     """The verdict of `--fail-on`. A run that showed nothing, or not everything, is no pass."""
     return has_finding(report, severity) or not report.nodes or bool(report.faults)
+
+
+def _noting_early_end(record: Record) -> Record:
+    process = record.process
+    if process.first or process.exit_status is not None:
+        return record
+    who = "a child process" if process.rank is None else f"rank {process.rank}"
+    limit = f"{who} was killed or had not ended; its record stops at iteration {record.iterations}"
+    return msgspec.structs.replace(record, limits=[*record.limits, limit])
 
 
 def _is_silenced(finding: Finding, record: Record) -> bool:

@@ -23,6 +23,7 @@ class Tracing:
     current: ClassVar[Tracing | None] = None
 
     def __init__(self, options: TraceOptions, on_iteration: Callable[[int], None] | None = None) -> None:
+        self.process_id = os.getpid()
         self._options = options
         self._on_iteration = on_iteration
         self._tracer: Tracer | None = None
@@ -96,3 +97,9 @@ class Tracing:
             fault = f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
             if fault not in self._faults:
                 self._faults.append(fault)
+
+
+def step() -> None:
+    """Mark the end of an iteration by hand. It does nothing when nothing is tracing."""
+    if Tracing.current is not None:
+        Tracing.current.step()

@@ -62,7 +62,8 @@ class Watching:
 
 
 def _abandon_after_fork() -> None:
-    if Tracing.current is not None:
+    # Under `gradscope trace`, the child may already have a tracer of its own.
+    if Tracing.current is not None and Tracing.current.process_id != os.getpid():
         Tracing.current.abandon()
 
 

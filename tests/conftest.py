@@ -17,6 +17,8 @@ class Project:
         self.folder = folder
         self.out = folder / "gradscope-out"
         self.environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+        self.environment.pop("PYTHONUNBUFFERED", None)  # it would hide output that is lost or out of order
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it would compile gradscope anew for every process
         self._started: list[subprocess.Popen] = []
 
     def write(self, name: str, text: str | bytes) -> Path:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import linecache
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from gradscope.capture.tracebacks import hide_own_frames
-from gradscope.errors import GradscopeError
 from gradscope.findings import Finding, Report
 from gradscope.record.facts import Failure
 from gradscope.render.terminal import report_text
@@ -66,9 +64,11 @@ class _CellWatcher:
         report = self._news()
         if report.findings or report.faults:
             self._shell.display_pub.publish({"text/plain": report_text(report).rstrip()})
-        for index, finding in enumerate(report.findings):
-            if finding.story is not None and hasattr(self._shell, "kernel"):  # a terminal shows no pictures
-                self._show_graph(report, index)
+        if not hasattr(self._shell, "kernel"):  # a terminal shows no pictures
+            return
+        for index in range(len(report.findings)):
+            if svg := finding_svg(report, index):
+                self._shell.display_pub.publish({"image/svg+xml": svg})
 
     def _name_cells(self) -> None:
         for filename in list(linecache.cache):
@@ -87,11 +87,6 @@ class _CellWatcher:
         fresh = tuple(finding for finding in alarms if finding.fatal or _identity(finding) not in self._shown)
         self._shown.update(map(_identity, fresh), record.faults)
         return replace(report, findings=fresh, exit_status=0)
-
-    def _show_graph(self, report: Report, index: int) -> None:
-        with suppress(GradscopeError):  # no Graphviz: the diagnosis stands without a picture
-            svg = finding_svg(report, index)
-            self._shell.display_pub.publish({"image/svg+xml": svg, "text/plain": "(the graph of this finding)"})
 
 
 def _identity(finding: Finding) -> Hashable:

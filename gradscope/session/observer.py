@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import signal
 import sys
 from typing import TYPE_CHECKING
 
@@ -52,6 +53,8 @@ class Observer:
         self._last_word.defer()
         try:
             return self._conclude(status)
+        except KeyboardInterrupt:
+            return status or -signal.SIGINT.value
         finally:
             self._last_word.resume()
 
@@ -60,6 +63,9 @@ class Observer:
             with own_imports():
                 from gradscope.session.recorder import Recorder
                 from gradscope.session.terminal import Terminal
+                from gradscope.tracing import Tracing
+            if Tracing.current is not None:  # this child watches itself, with the library
+                return
             self._recorder = Recorder(self._plan, Terminal())
         self._last_word.install()
         self._last_word.guard_against_hangs()

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 _VARIABLE = "GRADSCOPE_RUN"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 ENTRY = os.path.join(STARTUP_FOLDER, "enter.py")
+TOLD_UNSAVED = "told-unsaved"  # an argument of the reporter: the user already knows that the disk is full
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from gradscope.notebook.cells import is_notebook
 from gradscope.record.model import Record
 from gradscope.record.store import encode
 from gradscope.session.observer import Observer
-from gradscope.session.plan import ENTRY, Plan, attach_children
+from gradscope.session.plan import ENTRY, TOLD_UNSAVED, Plan, attach_children
 from gradscope.session.recorder import Recorder
 from gradscope.session.terminal import Terminal
 
@@ -58,11 +58,10 @@ class _Reporter:
         self._command = [sys.executable, ENTRY, "report"]
         self._environment = plan.environment(os.environ)
 
-    def report(self, record: Record, status: int) -> int:
-        """Returns the status with which the run ends."""
+    def report(self, record: Record, status: int, told_unsaved: bool) -> int:
         try:
             passed = not subprocess.run(
-                self._command,
+                [*self._command, TOLD_UNSAVED] if told_unsaved else self._command,
                 input=encode(record),  # not through the folder, whose disk may be full
                 stdout=subprocess.DEVNULL,
                 stderr=self._terminal.descriptor,

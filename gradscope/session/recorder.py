@@ -16,10 +16,13 @@ from gradscope.session.progress import Progress
 from gradscope.session.terminal import Terminal
 from gradscope.tracing import Tracing
 
+Conclusion = Callable[[Record, int, bool], int]
+"""Takes the last record, the program's status and whether a failure to save was told. Returns the run's status."""
+
 
 class Recorder:
-    def __init__(self, plan: Plan, terminal: Terminal, report: Callable[[Record, int], int] | None = None) -> None:
-        """Only the first process of a run has `report`, which receives the last record and decides the status."""
+    def __init__(self, plan: Plan, terminal: Terminal, report: Conclusion | None = None) -> None:
+        """Only the first process of a run has `report`."""
         self._plan = plan
         self._terminal = terminal
         self._report = report
@@ -47,8 +50,10 @@ class Recorder:
         self._terminal.clear_status()
         record = self._snapshot()
         record.process.exit_status = status
+        with self._tracing.containing_faults():
+            self._tracing.detach()  # daemon threads and destructors may still use torch
         self._save(record)
-        return status if self._report is None else self._report(record, status)
+        return status if self._report is None else self._report(record, status, self._save_failed)
 
     def _on_iteration(self, iteration: int) -> None:
         stop = self._plan.max_iterations is not None and iteration >= self._plan.max_iterations
@@ -75,7 +80,6 @@ class Recorder:
         try:
             save(record, self._path)
         except OSError as error:
-            # At the end of the first process, the reporter says what could not be written.
-            if not self._save_failed and not (record.process.first and record.process.exit_status is not None):
-                self._terminal.say(f"cannot write to {self._plan.out}: {error.strerror}. The program goes on.")
+            if not self._save_failed:
+                self._terminal.say(f"cannot save the run in {self._plan.out}: {error.strerror}")
                 self._save_failed = True

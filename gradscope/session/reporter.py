@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +16,9 @@ from gradscope.record.runs import companions
 from gradscope.render.folder import render_files
 from gradscope.render.terminal import print_report
 from gradscope.reporting import build_report, fails
-from gradscope.session.plan import Plan
+from gradscope.session.plan import TOLD_UNSAVED, Plan
+
+_SECONDS_FOR_STRAGGLERS = 3.0
 
 
 def report_from_pipe() -> NoReturn:
@@ -32,14 +35,26 @@ def report_from_pipe() -> NoReturn:
     sys.exit(int(plan.fail_on is not None and fails(report, plan.fail_on)))
 
 
+def _awaited_companions(first: Record, out: Path) -> list[Record]:
+    """Other ranks may end just after the first process: under Lightning, or when all of them get SIGTERM."""
+    deadline = time.monotonic() + _SECONDS_FOR_STRAGGLERS
+    while True:
+        others = companions(first, out)
+        children = [other.process for other in others if other.process.run_id == first.process.run_id]
+        if all(child.exit_status is not None for child in children) or time.monotonic() > deadline:
+            return others
+        time.sleep(0.2)
+
+
 def _report(first: Record, out: Path) -> Report:
-    report = build_report([first, *companions(first, out)], first.process.exit_status)
+    report = build_report([first, *_awaited_companions(first, out)], first.process.exit_status)
     try:
         rendered = render_files(report)
         messages = [*rendered.messages, *OutputFolder(out).write(rendered.files)]
     except OSError as error:
         print_report(report, sys.stderr)
-        print(f"gradscope: the report was not saved in {out}: {error.strerror}", file=sys.stderr)
+        if TOLD_UNSAVED not in sys.argv:
+            print(f"gradscope: cannot save the report in {out}: {error.strerror}", file=sys.stderr)
         return report
     except Exception:
         print_report(report, sys.stderr)  # the diagnosis never depends on the pictures

@@ -24,7 +24,7 @@ def start(plan: Plan) -> NoReturn:
         _check_script(Path(plan.command[0]))
     OutputFolder(Path(plan.out)).prepare()
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    if getattr(sys.stdout, "write_through", False):
+    if getattr(sys.stdout, "write_through", False) and not os.environ.get("PYTHONUNBUFFERED"):
         flags.append("-u")
     command = [sys.executable, *flags, ENTRY, "trace"]
     environment = plan.environment(os.environ)

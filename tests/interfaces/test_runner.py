@@ -19,7 +19,7 @@ SURROUNDINGS = """
         threading.main_thread().join()
         print("thread")
 
-    print(sys.argv, sys.orig_argv[1:], sys.path, sys.flags.optimize, sys.stdout.write_through)
+    print(sys.argv, sys.orig_argv[-len(sys.argv):], sys.path, sys.flags.optimize, sys.stdout.write_through)
     print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__, sorted(globals()))
     print(type(__builtins__), type(pickle.loads(pickle.dumps(Point()))) is Point)
     print(signal.getsignal(signal.SIGTERM), signal.signal(signal.SIGTERM, signal.SIG_DFL), threading.active_count())

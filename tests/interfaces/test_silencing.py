@@ -42,6 +42,12 @@ def test_fail_on(record, severity, verdicts):
     assert (reporting.fails(report, "error"), reporting.fails(report, "warning")) == verdicts
 
 
+def test_a_rank_that_was_killed_is_a_limit_of_the_report():
+    ranks = [Record(process=Process(rank=rank, exit_status=status), nodes=1) for rank, status in enumerate((0, None))]
+    (limit,) = reporting.build_report(ranks, 1).limits
+    assert limit.startswith("rank 1 was killed")
+
+
 def test_settings_come_from_the_nearest_table(project):
     project.write("pyproject.toml", '[tool.gradscope]\nignore = ["nonfinite"]\ninclude = ["timm"]\nfail-on = "error"')
     project.write("a/pyproject.toml", '[project]\ndependencies = ["gradscope"]')

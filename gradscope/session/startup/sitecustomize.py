@@ -2,16 +2,15 @@
 
 import os
 import sys
+from contextlib import suppress
 
 
 def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
-    try:
+    with suppress(Exception):  # another environment, without this gradscope
         from gradscope.session.observer import observe_child
-    except Exception:  # another environment, without gradscope
-        pass
-    else:
+
         observe_child()
     # Hand over to the sitecustomize that this one hid. If there is none, `site` expects the ImportError.
     del sys.modules["sitecustomize"]
