@@ -1,0 +1,128 @@
+"""A graph regrouped by calls into torch, which is how its author thinks of it: one `linear` is up to four nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from gradscope.record.graph import Graph, Node, ParameterId, Saved, Shape
+from gradscope.record.places import StackId
+
+_LEAF = "AccumulateGrad"
+_RESHAPING = (
+    "AsStrided", "Clone", "Expand", "Permute", "Reshape", "Select", "Slice", "Squeeze", "TBackward", "Transpose",
+    "UnsafeView", "Unsqueeze", "View",
+)  # fmt: skip
+
+
+@dataclass(slots=True)
+class Call:
+    nodes: list[int]
+    face: Node  # the node that stands for it
+    shape: Shape | None = None
+    inputs: list[int] = field(default_factory=list)  # earlier calls
+    parameters: list[ParameterId] = field(default_factory=list)
+
+
+def group_calls(
+    graph: Graph, variant: Callable[[int], Hashable] = lambda _: None, shown_leaves: Iterable[int] = ()
+) -> list[Call]:
+    """
+    The calls in order of time. Nodes whose `variant` differs are kept apart.
+
+    A leaf is named inside the calls that use it, since long edges from shared weights make layout several times slower.
+    """
+    nodes = graph.nodes
+    shown = {*shown_leaves, *graph.roots}
+    calls: list[Call] = []
+    by_key: dict[Hashable, int] = {}
+    owner = [-1] * len(nodes)
+    for index in _in_order_of_time(nodes):
+        node = nodes[index]
+        is_leaf = node.op == _LEAF
+        if is_leaf and index not in shown:
+            continue
+        key = index if is_leaf else (node.order, node.stack, node.age, variant(index))
+        own = owner[index] = by_key.setdefault(key, len(calls))
+        if own == len(calls):
+            calls.append(Call([], node))
+        call = calls[own]
+        if call.nodes and _telling(node) >= _telling(call.face):
+            call.face = node
+        call.nodes.append(index)
+        if node.shape is not None:
+            call.shape = node.shape
+        if node.parameter is not None:
+            call.parameters.append(node.parameter)
+        for source in node.inputs:
+            if 0 <= owner[source] < own:
+                call.inputs.append(owner[source])
+            elif (parameter := nodes[source].parameter) is not None:
+                call.parameters.append(parameter)
+    return calls
+
+
+def _telling(node: Node) -> tuple[bool, int]:
+    return not node.op.startswith(_RESHAPING), len(node.saved)
+
+
+def _in_order_of_time(nodes: Sequence[Node]) -> list[int]:
+    """Every node after its inputs, and otherwise by `order`."""
+    ordered: list[int] = []
+    entered = bytearray(len(nodes))
+    for start in sorted(range(len(nodes)), key=lambda index: nodes[index].order):
+        pending = [start]
+        while pending:
+            index = pending.pop()
+            if index < 0:
+                ordered.append(~index)
+            elif not entered[index]:
+                entered[index] = True
+                pending.append(~index)
+                pending += nodes[index].inputs
+    return ordered
+
+
+@dataclass
+class Tally:
+    """What the calls of one box add up to."""
+
+    first: Call
+    last: Call
+    calls: int = 0
+    nodes: int = 0
+    operations: Counter[tuple[StackId, str]] = field(default_factory=Counter)
+    parameters: dict[ParameterId, None] = field(default_factory=dict)  # an ordered set
+    saved: Counter[Saved] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, calls: Sequence[Call], graph: Graph) -> Tally:
+        return cls(
+            calls[0],
+            calls[-1],
+            len(calls),
+            sum(len(call.nodes) for call in calls),
+            Counter((call.face.stack, call.face.op) for call in calls),
+            dict.fromkeys(parameter for call in calls for parameter in call.parameters),
+            Counter(saved for call in calls for index in call.nodes for saved in graph.nodes[index].saved),
+        )
+
+    @classmethod
+    def merged(cls, tallies: Sequence[Tally]) -> Tally:
+        total = cls(tallies[0].first, tallies[-1].last)
+        for tally in tallies:
+            total.calls += tally.calls
+            total.nodes += tally.nodes
+            total.operations.update(tally.operations)
+            total.parameters.update(tally.parameters)
+            total.saved.update(tally.saved)
+        return total
+
+    @property
+    def stacks(self) -> list[StackId]:
+        return list(dict.fromkeys(stack for stack, _ in self.operations))
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(saved.size * count for saved, count in self.saved.items())

@@ -1,0 +1,179 @@
+"""A picture in the DOT language. Box `n` gets the id `bn` in the SVG, and group `n` the id `gn`."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+
+import graphviz
+
+from gradscope.render.graphs.picture import MARK_STYLES, ArrowKind, Box, Group, MarkKind, Picture
+from gradscope.render.wording import printable, shorten
+
+_SANS, _MONO = "Helvetica", "Courier"
+_INK, _MUTED, _LINE, _RED = "#0f172a", "#55657a", "#94a3b8", "#dc2626"
+_BOX_COLUMNS, _TITLE_COLUMNS = 52, 78
+_MANY_BOXES = 80
+
+_ARROWS: dict[ArrowKind, dict[str, str]] = {
+    "flow": {},
+    "loop": {"style": "dashed", "color": _MUTED},
+    "stale": {"color": _RED, "penwidth": "2.4"},
+    "spread": {"color": MARK_STYLES["spread"].colour, "penwidth": "2.4"},
+    "write": {"color": MARK_STYLES["write"].colour, "penwidth": "2.4", "arrowhead": "normalnormal"},
+    "cut": {"color": _RED, "penwidth": "2", "style": "dashed", "arrowhead": "tee", "arrowsize": "1.3"},
+    "unused": {"color": MARK_STYLES["unused"].colour, "penwidth": "2", "style": "dotted", "arrowhead": "odot"},
+    "holder": {"color": MARK_STYLES["holder"].colour, "penwidth": "2", "dir": "back", "arrowtail": "diamond"},
+}
+_ARROW_WORDS: dict[ArrowKind, str] = {
+    "write": "overwrites",
+    "cut": "value only",
+    "unused": "never arrives",
+    "holder": "holds",
+}
+
+
+def dot_source(picture: Picture, *, titled: bool = True) -> str:
+    dot = graphviz.Digraph("gradscope")
+    dot.attr(fontname=_SANS, fontcolor=_INK, bgcolor="white", pad="0.2", nodesep="0.28", ranksep="0.26")
+    dot.attr(labelloc="t", labeljust="l", newrank="true", label=_heading(picture, titled))
+    if len(picture.boxes) > _MANY_BOXES:
+        dot.attr(nslimit="2", mclimit="0.3")
+    dot.attr("node", shape="box", style="rounded,filled", fillcolor="white", color=_LINE, margin="0.11,0.05")
+    dot.attr("node", fontname=_SANS, fontsize="11", fontcolor=_INK, height="0.3")
+    dot.attr("edge", color=_LINE, arrowsize="0.65", fontname=_SANS, fontsize="10")
+
+    # A graph has only one label, so the legend is that of an unseen frame around everything.
+    everything = graphviz.Digraph("cluster_all")
+    everything.attr(label=_legend(picture), labelloc="b", peripheries="0", margin="4")
+    clusters: dict[tuple[Group, ...], graphviz.Digraph] = {(): everything}
+    for index, path in enumerate(picture.groups()):
+        clusters[path] = graphviz.Digraph(f"cluster_{index}", graph_attr=_group_attributes(path, index))
+    for index, box in enumerate(picture.boxes):
+        clusters[box.groups].node(f"b{index}", **_box_attributes(box, index))
+    for path in sorted(filter(None, clusters), key=len, reverse=True):
+        clusters[path[:-1]].subgraph(clusters[path])
+    dot.subgraph(everything)
+
+    for arrow in picture.arrows:
+        ends, attributes = (arrow.source, arrow.target), _ARROWS[arrow.kind].copy()
+        if arrow.kind == "loop":
+            # Laid out as if it pointed down, it does not pull the start of the loop below its end.
+            ends, attributes["dir"] = (arrow.target, arrow.source), "back"
+        if word := _ARROW_WORDS.get(arrow.kind):
+            attributes |= {"label": f"  {word}", "fontcolor": attributes["color"]}
+        dot.edge(f"b{ends[0]}", f"b{ends[1]}", **attributes)
+    return str(dot.source)
+
+
+def _group_attributes(path: tuple[Group, ...], index: int) -> dict[str, str]:
+    group = path[-1]
+    label = shorten(group.label, _BOX_COLUMNS) + (f", \u00d7{group.repeats:,}" if group.repeats > 1 else "")
+    look = {"style": "rounded,filled", "color": "#cbd5e1", "fillcolor": "#f8fafc", "penwidth": "1"}
+    colour = _MUTED
+    if group.kind == "survivor":
+        look |= {"style": "rounded,filled,dashed", "color": _RED, "fillcolor": "#fff7f7", "penwidth": "2"}
+        colour = _RED
+    elif group.kind == "module":
+        look |= {"color": "#a5b8d4", "fillcolor": "#f1f5fb" if len(path) % 2 else "#e4ecf8"}
+        look["penwidth"] = "2.4" if group.repeats > 1 else "1"
+        colour = "#1e3a8a"
+    return look | {
+        "id": f"g{index}",
+        "class": f"{group.kind}-group",
+        "label": f"<{_text(label, colour, 12, bold=True)}>",
+        "labelloc": "t",
+        "peripheries": "1",
+        "margin": "10",
+    }
+
+
+def _box_attributes(box: Box, index: int) -> dict[str, str]:
+    rows = [row for kind in box.mark_kinds for row in _mark_rows(kind, box.marks[kind])]
+    repeats = f"\u00d7{box.repeats:,}" if box.repeats > 1 else ""
+    heading = [
+        _text(shorten(box.title, _BOX_COLUMNS), bold=True),
+        _text(f"  {shorten(box.shape, _BOX_COLUMNS)}", _MUTED) if box.shape else "",
+        _text(f"  {repeats}", "#1d4ed8", bold=True) if repeats else "",
+    ]
+    rows.append("".join(heading))
+    if box.code:
+        rows.append(_text(shorten(box.code, _BOX_COLUMNS), size=10.5, face=_MONO))
+    rows += [_text(shorten(line, _BOX_COLUMNS + 8), _MUTED, 10) for line in box.lines]
+
+    classes = [*box.mark_kinds, *(["survivor"] * box.survivor), *(["folded"] * box.folded)]
+    attributes = {"id": f"b{index}", "label": _table([[row] for row in rows if row]), "class": " ".join(classes)}
+    if box.folded or box.repeats > 1:
+        attributes |= {"shape": "box3d", "style": "filled", "margin": "0.14,0.08"}
+    elif box.tally is None:
+        attributes |= {"shape": "note", "style": "filled"}
+    if box.marks:
+        kind = box.mark_kinds[0]
+        style = MARK_STYLES[kind]
+        quiet = kind in ("root", "spread", "held", "shared", "carried")
+        attributes |= {"color": style.colour, "fillcolor": style.fill, "penwidth": "1.1" if quiet else "2.4"}
+    return attributes
+
+
+def _mark_rows(kind: MarkKind, label: str) -> list[str]:
+    style = MARK_STYLES[kind]
+    tag = _text(f"{style.symbol} {style.word.upper()}", style.colour, 10, bold=True)
+    rows = _prose(label, _BOX_COLUMNS, style.colour, 11)
+    if len(rows) == 1 and len(label) + len(style.word) < _BOX_COLUMNS - 8:
+        return [f"{tag}  {rows[0]}"]
+    return [tag, *rows]
+
+
+def _heading(picture: Picture, titled: bool) -> str:
+    rows = _prose(picture.title, _TITLE_COLUMNS, _INK, 14, bold=True) if titled else []
+    rows += [_text(remark, _MUTED, 10.5) for remark in picture.remarks]
+    return _table([[row] for row in rows]) if rows else ""
+
+
+def _legend(picture: Picture) -> str:
+    boxes = picture.boxes
+    entries = [("↓", _MUTED, "the forward pass; gradients run against the arrows")]
+    if any(box.survivor for box in boxes):
+        entries.append(("╍╍", _RED, "dashed frame: nodes that survive from earlier"))
+    if any(box.folded or box.repeats > 1 for box in boxes):
+        entries.append(("❒", _MUTED, "a deep box stands for many; \u00d7N counts repeats"))
+    if any(arrow.kind == "loop" for arrow in picture.arrows):
+        entries.append(("⇡", _MUTED, "dashed arrow: into the next repeat"))
+    if any(line.startswith("◇") for box in boxes for line in box.lines):
+        entries.append(("◇", _MUTED, "parameters that the operation uses"))
+    used = {kind for box in boxes for kind in box.marks}
+    marks = [
+        (style.symbol, style.colour, f"{style.word}: {style.meaning}")
+        for kind, style in MARK_STYLES.items()
+        if kind in used
+    ]
+    cells = [[_text(symbol, colour, 10), _text(f" {text}    ", _MUTED, 10)] for symbol, colour, text in marks + entries]
+    half = (len(cells) + 1) // 2
+    rows = [[cell for entry in cells[row::half] for cell in entry] for row in range(half)]
+    return _table([[" "], *rows])
+
+
+def _prose(text: str, columns: int, colour: str, size: float, *, bold: bool = False) -> list[str]:
+    """A label in rows, with the names that stand in backticks set as code."""
+    rows = []
+    is_name = False
+    for line in textwrap.wrap(text, columns, break_on_hyphens=False, max_lines=5, placeholder=" …"):
+        row = ""
+        for position, piece in enumerate(line.split("`")):
+            is_name ^= position > 0
+            row += _text(piece, colour, size, bold=bold or is_name, face=_MONO if is_name else _SANS)
+        rows.append(row)
+    return rows
+
+
+def _text(text: str, colour: str = _INK, size: float = 11, *, bold: bool = False, face: str = _SANS) -> str:
+    if not text:
+        return ""
+    # Graphviz expands escapes such as \N in HTML labels too.
+    escaped = html.escape(printable(text)).replace("\\", "\\\\")
+    return f'<font face="{face}" color="{colour}" point-size="{size}">{f"<b>{escaped}</b>" if bold else escaped}</font>'
+
+
+def _table(rows: list[list[str]]) -> str:
+    body = "".join("<tr>" + "".join(f'<td align="left">{cell}</td>' for cell in row) + "</tr>" for row in rows)
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{body}</table>>'

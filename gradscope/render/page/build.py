@@ -1,0 +1,81 @@
+"""Fill the page's template."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from gradscope.findings import Report
+from gradscope.render import wording
+from gradscope.render.graphs.picture import Group, Picture
+from gradscope.render.page import plots
+from gradscope.render.page.tables import LineTable, box_data, parameter_rows
+from gradscope.render.sources import Sources, excerpts
+
+_FOLDER = Path(__file__).parent
+_SCRIPTS = ("viewport.js", "explorer.js")
+_MOST_PARAMETERS = 1000
+
+
+@dataclass(frozen=True)
+class View:
+    """One picture that the page can show."""
+
+    picture: Picture
+    record: int
+    finding: int  # -1 for the last iteration
+    module: str | None = None  # the open one, in a variant of the last iteration; "" when all are closed
+
+
+def page_html(report: Report, views: list[tuple[View, str]], layout_problem: str) -> str:
+    """`views` come with their SVG."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(split_names=wording.split_names, printable=wording.printable)
+    lines = LineTable(report)
+    script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    parameters = parameter_rows(report)
+    return environment.get_template("report.html").render(
+        report=report,
+        wording=wording,
+        excerpts=excerpts,
+        sources=[Sources(record) for record in report.records],
+        lines=lines,
+        views=[_view_data(report, view, svg, lines) for view, svg in views],
+        layout_problem=layout_problem,
+        axes=plots,
+        plots=plots.plots(report.records[0].samples, report.findings),
+        parameters=parameters[:_MOST_PARAMETERS],
+        parameter_count=len(parameters),
+        style=(_FOLDER / "report.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _view_data(report: Report, view: View, svg: str, lines: LineTable) -> dict[str, Any]:
+    record = report.records[view.record]
+    return {
+        "finding": view.finding,
+        "module": view.module,
+        "svg": svg,
+        "boxes": [box_data(box, record, view.record, lines) for box in view.picture.boxes],
+        "groups": [_group_data(path) for path in view.picture.groups()],
+    }
+
+
+def _group_data(path: tuple[Group, ...]) -> dict[str, str] | None:
+    """Closing a module shows the view in which the module around it is open."""
+    if path[-1].kind != "module":
+        return None
+    return {"module": path[-1].module, "around": path[-2].module if len(path) > 1 else ""}

@@ -1,0 +1,119 @@
+"""The rows of the page: parameters, source lines and what is known of each box."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from gradscope.findings import Report
+from gradscope.record.model import Record
+from gradscope.record.places import Span
+from gradscope.render.graphs.labels import saved_rows
+from gradscope.render.graphs.picture import MARK_STYLES, Box
+from gradscope.render.sources import Sources
+from gradscope.render.wording import bytes_text, printable, shape_text, some_of
+
+_MOST_ROWS_OF_A_BOX = 12
+
+
+@dataclass(frozen=True)
+class ParameterRow:
+    name: str
+    shape: str
+    trainable: bool
+    gradient: bool
+    norm: str
+    optimizers: str
+    moved: bool
+    findings: list[int]  # their numbers
+
+    @property
+    def learns(self) -> bool:
+        return self.gradient and self.moved
+
+
+def parameter_rows(report: Report) -> list[ParameterRow]:
+    """Of the first process, with those that deserve a look first."""
+    record = report.records[0]
+    concerned: dict[int, list[int]] = {}
+    for number, finding in enumerate(report.findings, 1):
+        for parameter in finding.parameters if finding.record == 0 else ():
+            concerned.setdefault(parameter, []).append(number)
+    rows = [
+        ParameterRow(
+            printable(parameter.name),
+            shape_text(parameter.shape),
+            parameter.trainable,
+            bool(parameter.gradients or (parameter.differentiated and parameter.reached)),
+            "" if parameter.last_norm is None else f"{parameter.last_norm:.3g}",
+            printable(", ".join(record.optimizers[index].name for index in parameter.optimizers)),
+            parameter.moved,
+            concerned.get(index, []),
+        )
+        for index, parameter in enumerate(record.parameters)
+        if parameter.declared or parameter.optimizers or parameter.moved or index in concerned
+    ]
+    return sorted(rows, key=lambda row: (not row.findings, row.learns or not row.trainable))
+
+
+class LineTable:
+    """The source lines that the page refers to. No other line of the user's files gets into it."""
+
+    def __init__(self, report: Report) -> None:
+        self._sources = [Sources(record) for record in report.records]
+        self._ids: dict[tuple[str, int], int] = {}
+        self.rows: list[dict[str, Any]] = []
+
+    def id_of(self, span: Span, record: int) -> int:
+        key = (span.file, span.line)
+        if key not in self._ids:
+            self._ids[key] = len(self.rows)
+            sources = self._sources[record]
+            self.rows.append(
+                {
+                    "file": printable(sources.path(span.file)),
+                    "number": span.line,
+                    "function": printable(span.function),
+                    "text": printable(sources.line(span.file, span.line)),
+                }
+            )
+        return self._ids[key]
+
+
+def box_data(box: Box, record: Record, record_index: int, lines: LineTable) -> dict[str, Any]:
+    """What the page's script shows of a chosen box, and finds it by."""
+    facts = [(MARK_STYLES[kind].word, box.marks[kind] or MARK_STYLES[kind].meaning) for kind in box.mark_kinds]
+    frames = spans = [box.span] if box.span else []
+    modules: list[str] = []
+    operations: list[str] = []
+    names: list[str] = []
+    if tally := box.tally:
+        stacks = [record.stacks[stack] for stack in tally.stacks]
+        frames = list(stacks[0].frames)
+        spans = [span for stack in stacks for span in stack.frames]
+        modules = list(dict.fromkeys(stack.module for stack in stacks if stack.module))
+        operations = list(dict.fromkeys(op for _, op in tally.operations))
+        parameters = [record.parameters[index] for index in tally.parameters]
+        names = [parameter.name for parameter in parameters]
+        facts += [
+            ("shape", box.shape),
+            ("nodes", f"{tally.nodes:,}" if tally.nodes > 1 else ""),
+            ("operations", some_of(operations, _MOST_ROWS_OF_A_BOX) if box.folded else ""),
+            ("module", box.closed.module if box.closed else some_of(modules, 3)),
+            ("parameters", _rows([f"{parameter.name} {shape_text(parameter.shape)}" for parameter in parameters])),
+            ("saved tensors", _rows(saved_rows(tally)) or "none"),
+            ("saved in all", bytes_text(tally.saved_bytes) if len(tally.saved) > 1 else ""),
+        ]
+    return {
+        "title": box.title,
+        "facts": [(topic, text) for topic, text in facts if text],
+        "stack": [lines.id_of(span, record_index) for span in frames],
+        "lines": sorted({lines.id_of(span, record_index) for span in spans}),
+        "words": " ".join([box.title, *box.lines, *modules, *operations, *names]).lower(),
+        "opens": box.closed.module if box.closed else None,
+    }
+
+
+def _rows(rows: list[str]) -> str:
+    rest = len(rows) - _MOST_ROWS_OF_A_BOX
+    return "\n".join([*rows[:_MOST_ROWS_OF_A_BOX], *([f"and {rest:,} more"] if rest > 0 else [])])
