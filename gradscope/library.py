@@ -161,7 +161,7 @@ def draw(tensor: Tensor) -> Drawing:
         raise TypeError(f"gradscope.draw needs a tensor, not {type(tensor).__name__}")
     if not tensor.requires_grad:
         raise GradscopeError("this tensor has no graph to draw: it does not require grad")
-    from gradscope.capture.snapshots import record_of
+    from gradscope.capture.tracer import record_of
 
     record = record_of(tensor)
     record.process.directory = os.getcwd()

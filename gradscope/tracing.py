@@ -28,6 +28,7 @@ class Tracing:
         self._on_iteration = on_iteration
         self._tracer: Tracer | None = None
         self._faults: list[str] = []
+        self._shown_names: dict[str, str] = {}
 
     @property
     def news(self) -> int:
@@ -41,6 +42,10 @@ class Tracing:
     def live_nodes(self) -> int:
         return self._tracer.live_nodes if self._tracer else 0
 
+    @property
+    def limits(self) -> list[str]:
+        return self._tracer.limits if self._tracer else []
+
     def attach(self) -> None:
         """Call this once the program has imported torch."""
         with self.containing_faults():
@@ -49,6 +54,8 @@ class Tracing:
 
             self._tracer = Tracer(self._options, self._on_iteration)
             self._tracer.attach()
+            for filename, shown in self._shown_names.items():
+                self._tracer.rename_source(filename, shown)
 
     def detach(self) -> None:
         Tracing.current = None
@@ -69,6 +76,7 @@ class Tracing:
                 self._tracer.step()
 
     def rename_source(self, filename: str, shown: str) -> None:
+        self._shown_names[filename] = shown
         if self._tracer:
             self._tracer.rename_source(filename, shown)
 

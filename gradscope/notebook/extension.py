@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
 import sys
 from collections.abc import Callable, Hashable
@@ -41,12 +42,21 @@ class _CellWatcher:
         self._past_failures: list[Failure] = []
         self._show_traceback: Callable[..., None] = shell.showtraceback
         shell.showtraceback = self._show_users_traceback
+        shell.ast_transformers.append(self)
         shell.events.register("post_run_cell", self._after_cell)
 
     def close(self) -> None:
         self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._shell.ast_transformers.remove(self)
         self._shell.showtraceback = self._show_traceback
         self._watching.stop()
+
+    def visit(self, cell: ast.AST) -> ast.AST:
+        """As an AST transformer, this is called when a cell has its file name but has not yet run."""
+        for filename in list(linecache.cache):
+            if label := self._shell.compile.format_code_name(filename):
+                self._watching.rename_source(filename, label[1])
+        return cell
 
     def _show_users_traceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         error = sys.exc_info()[1]
@@ -60,7 +70,6 @@ class _CellWatcher:
         if self._watching.activity == self._activity and getattr(result, "success", True):
             return
         self._activity = self._watching.activity
-        self._name_cells()
         report = self._news()
         if report.findings or report.faults:
             self._shell.display_pub.publish({"text/plain": report_text(report).rstrip()})
@@ -69,11 +78,6 @@ class _CellWatcher:
         for index in range(len(report.findings)):
             if svg := finding_svg(report, index):
                 self._shell.display_pub.publish({"image/svg+xml": svg})
-
-    def _name_cells(self) -> None:
-        for filename in list(linecache.cache):
-            if label := self._shell.compile.format_code_name(filename):
-                self._watching.rename_source(filename, label[1])
 
     def _news(self) -> Report:
         """This cell's failure, and the errors and warnings that no earlier cell has shown."""

@@ -38,6 +38,9 @@ class Recorder:
         self._tracing.attach()
         with self._tracing.containing_faults():
             self._progress.prepare()
+        if self._report is not None:
+            for limit in self._tracing.limits:  # such as a seam that this torch lacks
+                self._terminal.say(limit)
 
     def abandon(self) -> None:
         self._tracing.abandon()

@@ -73,8 +73,8 @@ def test_step_marks_iterations():
     gradscope.step()
     weight = torch.ones(2, requires_grad=True)
     with gradscope.watch() as run:
-        for _ in range(3):
-            for _ in range(2):
+        for calls in (1, 3, 2):
+            for _ in range(calls):
                 (weight * 2).sum().backward()
             gradscope.step()
     assert run.iterations == 3
