@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from typing import TextIO
 
@@ -14,6 +15,7 @@ from gradscope.render.wording import printable
 
 PLAIN_WIDTH = 80
 _WIDTHS = (40, 120)
+_WORD = re.compile("((?:`[^`]*`|[^ ])*) ")
 
 
 def open_console(file: TextIO) -> Console:
@@ -44,11 +46,11 @@ def write_lines(console: Console, lines: Iterable[Text]) -> None:
 
 
 def wrap(text: str, width: int, first_width: int | None = None) -> list[str]:
-    """Break at spaces only, so that a path or a name can still be copied. Line breaks and indentation are kept."""
+    """Break at spaces only, and within `code` only if no line can hold it, so that paths and fixes can be copied."""
     lines: list[str] = []
     room = width if first_width is None else first_width
     for paragraph in text.split("\n"):
-        line, *words = printable(paragraph).split(" ")
+        line, *words = _words(printable(paragraph), width)
         for word in words:
             if line.strip() and cell_len(line) + 1 + cell_len(word) > room:
                 lines.append(line.rstrip())
@@ -58,6 +60,11 @@ def wrap(text: str, width: int, first_width: int | None = None) -> list[str]:
         lines.append(line)
         room = width
     return lines
+
+
+def _words(paragraph: str, width: int) -> list[str]:
+    pieces = [match[1] for match in _WORD.finditer(paragraph + " ")]
+    return [word for piece in pieces for word in ([piece] if cell_len(piece) <= width else piece.split(" "))]
 
 
 def hanging(lead: Text, text: str, width: int, style: str = "", indent: int | None = None) -> list[Text]:
