@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from gradscope.errors import GradscopeError
 from gradscope.record.graph import Graph
 from gradscope.record.model import Record
+from gradscope.record.places import Stack
 from gradscope.render.graphs.overview import MOST_BOXES
 from gradscope.render.views import GraphOptions, draw_record, record_picture
 
@@ -63,6 +64,15 @@ def test_the_nodes_of_one_call_share_a_box_until_their_module_is_expanded():
     (box,) = record_picture(builder.record, GraphOptions()).boxes
     assert (box.title, box.shape, box.lines[0]) == ("AddmmBackward0", "[2, 2, 8]", "model · train.py:9 · 3 nodes")
     assert len(record_picture(builder.record, GraphOptions(expand=("model",))).boxes) == 3
+
+
+def test_a_graph_made_outside_a_trace_is_drawn_node_by_node():
+    record = unrolled_record(5)
+    record.stacks = [Stack()]
+    record.graphs[0].nodes = [replace(node, stack=0, order=0) for node in record.graphs[0].nodes]
+    record.backwards[0].stack = 0
+    picture = record_picture(record, GraphOptions())
+    assert (len(picture.boxes), len(picture.arrows)) == (12, 11)
 
 
 def test_an_alternating_pattern_is_one_repeat():

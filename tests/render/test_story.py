@@ -41,7 +41,7 @@ def test_a_nan_spreads_through_the_folded_layers_after_its_birthplace():
     before, after = (box for box in picture_of(record, story).boxes if box.folded)
     assert before.lines[0].startswith("model.embed to layers.3")
     assert not before.marks
-    assert after.lines[0].startswith("model.layers.6 to head")
+    assert after.lines[0].startswith("model.layers.6 to layers.11")
     assert "spread" in after.marks
 
 

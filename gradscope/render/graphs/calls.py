@@ -43,7 +43,8 @@ def group_calls(
         is_leaf = node.op == _LEAF
         if is_leaf and index not in shown:
             continue
-        key = index if is_leaf else (node.order, node.stack, node.age, variant(index))
+        # A node that was made outside a trace has no order, and so belongs to no known call.
+        key = index if is_leaf or not node.order else (node.order, node.stack, node.age, variant(index))
         own = owner[index] = by_key.setdefault(key, len(calls))
         if own == len(calls):
             calls.append(Call([], node))
@@ -80,7 +81,7 @@ def _in_order_of_time(nodes: Sequence[Node]) -> list[int]:
             elif not entered[index]:
                 entered[index] = True
                 pending.append(~index)
-                pending += nodes[index].inputs
+                pending += nodes[index].inputs[::-1]
     return ordered
 
 

@@ -33,10 +33,10 @@ _ARROW_WORDS: dict[ArrowKind, str] = {
 }
 
 
-def dot_source(picture: Picture, *, titled: bool = True) -> str:
+def dot_source(picture: Picture) -> str:
     dot = graphviz.Digraph("gradscope")
     dot.attr(fontname=_SANS, fontcolor=_INK, bgcolor="white", pad="0.2", nodesep="0.28", ranksep="0.26")
-    dot.attr(labelloc="t", labeljust="l", newrank="true", label=_heading(picture, titled))
+    dot.attr(labelloc="t", labeljust="l", newrank="true", label=_heading(picture))
     if len(picture.boxes) > _MANY_BOXES:
         dot.attr(nslimit="2", mclimit="0.3")
     dot.attr("node", shape="box", style="rounded,filled", fillcolor="white", color=_LINE, margin="0.11,0.05")
@@ -117,17 +117,17 @@ def _box_attributes(box: Box, index: int) -> dict[str, str]:
 
 def _mark_rows(kind: MarkKind, label: str) -> list[str]:
     style = MARK_STYLES[kind]
-    tag = _text(f"{style.symbol} {style.word.upper()}", style.colour, 10, bold=True)
+    tag = _text(f"{style.symbol} {style.word.upper()}", style.colour, bold=True)
     rows = _prose(label, _BOX_COLUMNS, style.colour, 11)
     if len(rows) == 1 and len(label) + len(style.word) < _BOX_COLUMNS - 8:
         return [f"{tag}  {rows[0]}"]
     return [tag, *rows]
 
 
-def _heading(picture: Picture, titled: bool) -> str:
-    rows = _prose(picture.title, _TITLE_COLUMNS, _INK, 14, bold=True) if titled else []
+def _heading(picture: Picture) -> str:
+    rows = _prose(picture.title, _TITLE_COLUMNS, _INK, 14, bold=True)
     rows += [_text(remark, _MUTED, 10.5) for remark in picture.remarks]
-    return _table([[row] for row in rows]) if rows else ""
+    return _table([[row] for row in rows])
 
 
 def _legend(picture: Picture) -> str:

@@ -83,7 +83,7 @@ def _lines_by_module(
     for index in indices:
         face = calls[index].face
         module, line = record.stacks[face.stack].module, (places[face.stack], face.op)
-        loops = counts[line] > (_MOST_UNROLLED_NODES if module in by_node else _MOST_UNROLLED)
+        loops = face.order and counts[line] > (_MOST_UNROLLED_NODES if module in by_node else _MOST_UNROLLED)
         by_module.setdefault(module, {}).setdefault(line if loops else index, []).append(index)
     return {module: list(lines.values()) for module, lines in by_module.items()}
 

@@ -94,7 +94,7 @@ class Explorer {
   }
 
   lightLine(id) {
-    for (const row of all(`.side [data-line="${id}"]`)) row.classList.add("lit");
+    for (const row of all(`.cards [data-line="${id}"]`)) row.classList.add("lit");
   }
 
   search(text) {
@@ -119,7 +119,6 @@ class Explorer {
       this.lightLine(box.stack.at(-1));
     }
     byId("details").replaceChildren(...parts);
-    byId("details").onclick = (event) => event.target.closest("[data-line]") && this.onSideClick(event.target);
     byId("details").hidden = false;
   }
 
