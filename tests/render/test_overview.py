@@ -75,6 +75,22 @@ def test_a_graph_made_outside_a_trace_is_drawn_node_by_node():
     assert (len(picture.boxes), len(picture.arrows)) == (12, 11)
 
 
+def test_operations_that_share_a_library_call_stack_are_no_loop():
+    builder = Builder()
+    x = builder.linear("model")
+    for _ in range(5):
+        x = builder.call("ViewBackward0", "block(x)", x, module="model")
+    builder.backward(x)
+    assert [box.repeats for box in record_picture(builder.record, GraphOptions()).boxes] == [1] * 6
+
+
+def test_a_module_that_is_used_twice_has_no_frame():
+    builder = Builder()
+    x = builder.call("ReluBackward0", "block(x)", builder.linear("model.first"), module="model.relu")
+    builder.backward(builder.call("ReluBackward0", "block(x)", builder.linear("model.last", x), module="model.relu"))
+    assert frames(builder.record) == [("model", 1)]
+
+
 def test_an_alternating_pattern_is_one_repeat():
     builder = Builder()
     x = builder.linear("net.0", shape=(1,))
@@ -127,9 +143,9 @@ def test_a_dense_model_loses_its_long_arrows_and_says_so():
     for index in range(60):
         outputs.append(builder.linear(f"model.part{index}", *outputs, shape=(index,)))
     builder.backward(outputs[-1])
-    picture = record_picture(builder.record, GraphOptions())
-    assert len(picture.arrows) < 120
-    assert "long arrows" in picture.remarks[0]
+    source = draw_record(builder.record, GraphOptions(), "dot").decode()
+    assert 60 < source.count(" -> ") < 300
+    assert "long arrows" in source
 
 
 def test_each_backward_of_an_iteration_has_a_frame():

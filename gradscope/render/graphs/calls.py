@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from gradscope.record.graph import Graph, Node, ParameterId, Saved, Shape
 from gradscope.record.places import StackId
 
 _LEAF = "AccumulateGrad"
-_RESHAPING = (
-    "AsStrided", "Clone", "Expand", "Permute", "Reshape", "Select", "Slice", "Squeeze", "TBackward", "Transpose",
-    "UnsafeView", "Unsqueeze", "View",
-)  # fmt: skip
+# Which node of a call stands for it: the one that matches the latest of these, or else one that does not just reshape.
+_TELLING = (re.compile("^(Addmm|Baddbmm|Bmm|Convolution|Mm|Mv)"), re.compile("Attention|Rnn"))
+_RESHAPING = re.compile(
+    "^(Alias|AsStrided|Cat|Clone|Expand|Permute|Reshape|Select|Slice|Squeeze|Stack|TBackward|Transpose|Unsqueeze)|View"
+)
 
 
 @dataclass(slots=True)
@@ -49,7 +52,7 @@ def group_calls(
         if own == len(calls):
             calls.append(Call([], node))
         call = calls[own]
-        if call.nodes and _telling(node) >= _telling(call.face):
+        if call.nodes and _telling(node.op) >= _telling(call.face.op):
             call.face = node
         call.nodes.append(index)
         if node.shape is not None:
@@ -64,8 +67,10 @@ def group_calls(
     return calls
 
 
-def _telling(node: Node) -> tuple[bool, int]:
-    return not node.op.startswith(_RESHAPING), len(node.saved)
+@cache
+def _telling(op: str) -> int:
+    ranks = [rank for rank, pattern in enumerate(_TELLING, 2) if pattern.search(op)]
+    return max(ranks, default=0 if _RESHAPING.search(op) else 1)
 
 
 def _in_order_of_time(nodes: Sequence[Node]) -> list[int]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import html
 import textwrap
+from dataclasses import replace
 
 import graphviz
 
-from gradscope.render.graphs.picture import MARK_STYLES, ArrowKind, Box, Group, MarkKind, Picture
-from gradscope.render.wording import printable, shorten
+from gradscope.render.graphs.picture import MARK_STYLES, Arrow, ArrowKind, Box, Group, MarkKind, Picture
+from gradscope.render.wording import counted, printable, shorten
 
 _SANS, _MONO = "Helvetica", "Courier"
 _INK, _MUTED, _LINE, _RED = "#0f172a", "#55657a", "#94a3b8", "#dc2626"
 _BOX_COLUMNS, _TITLE_COLUMNS = 52, 78
 _MANY_BOXES = 80
+# Graphviz places a hidden node wherever an arrow passes a row of boxes, and its time grows steeply with them.
+_MOST_ROWS_PASSED = 900
 
 _ARROWS: dict[ArrowKind, dict[str, str]] = {
     "flow": {},
@@ -34,6 +37,7 @@ _ARROW_WORDS: dict[ArrowKind, str] = {
 
 
 def dot_source(picture: Picture) -> str:
+    picture = _without_longest_arrows(picture)
     dot = graphviz.Digraph("gradscope")
     dot.attr(fontname=_SANS, fontcolor=_INK, bgcolor="white", pad="0.2", nodesep="0.28", ranksep="0.26")
     dot.attr(labelloc="t", labeljust="l", newrank="true", label=_heading(picture))
@@ -64,6 +68,26 @@ def dot_source(picture: Picture) -> str:
             attributes |= {"label": f"  {word}", "fontcolor": attributes["color"]}
         dot.edge(f"b{ends[0]}", f"b{ends[1]}", **attributes)
     return str(dot.source)
+
+
+def _without_longest_arrows(picture: Picture) -> Picture:
+    rows = [0] * len(picture.boxes)
+    for upper, lower in sorted(sorted((arrow.source, arrow.target)) for arrow in picture.arrows):
+        rows[lower] = max(rows[lower], rows[upper] + 1)
+    # A box keeps its nearest input, however far that is, and an arrow that is part of a story always stays.
+    fed: set[int] = set()
+    kept: set[Arrow] = set()
+    room = _MOST_ROWS_PASSED
+    lengths = {arrow: abs(rows[arrow.target] - rows[arrow.source]) for arrow in picture.arrows}
+    for arrow in sorted(lengths, key=lengths.__getitem__):
+        room -= lengths[arrow]
+        if room >= 0 or arrow.target not in fed or arrow.kind not in ("flow", "loop"):
+            kept.add(arrow)
+            fed.add(arrow.target)
+    if len(kept) == len(lengths):
+        return picture
+    remarks = [*picture.remarks, f"Left out: {counted(len(lengths) - len(kept), 'long arrow')}."]
+    return replace(picture, arrows=[arrow for arrow in picture.arrows if arrow in kept], remarks=remarks)
 
 
 def _group_attributes(path: tuple[Group, ...], index: int) -> dict[str, str]:

@@ -16,11 +16,9 @@ from gradscope.render.graphs.steps import Step, fold_steps
 from gradscope.render.wording import counted
 
 MOST_BOXES = 300
-_COMFORTABLE_BOXES = 45
+_COMFORTABLE_BOXES = 36
+_MOST_BOXES_UNASKED = 120
 _MOST_GRAPHS = 6
-# Layout time grows faster with arrows than with boxes, and in a DenseNet everything feeds everything.
-_MOST_ARROWS = 450
-_NEAREST_INPUTS = 2
 
 _Groups = tuple[Group, ...]
 _IsOpen = Callable[[_Groups], bool]
@@ -55,12 +53,12 @@ class Overview:
         self._title = (
             f"Iteration {iteration}: {counted(sum(step.tally.nodes for step in self.steps), 'operation node')}"
         )
-        self._sizes = Counter(
-            (step.frames, step.modules[:end]) for step in self.steps for end in range(1, len(step.modules) + 1)
-        )
+        self._framed = dict.fromkeys(_framed_modules(self.steps))
 
     def picture(self, depth: int | None = None, limit: int = MOST_BOXES) -> Picture:
         """With `depth` levels of modules open; by default, as many as are comfortable to read."""
+        if depth is None and not self._expand:
+            limit = min(limit, _MOST_BOXES_UNASKED)
         deepest = max((len(step.modules) for step in self.steps), default=0)
         wanted = deepest if depth is None else min(depth, deepest)
         room = min(limit, _COMFORTABLE_BOXES) if depth is None else limit
@@ -85,7 +83,7 @@ class Overview:
 
     def modules(self) -> list[str]:
         """Those that can be opened, outermost first."""
-        chains = sorted((chain for (_, chain), size in self._sizes.items() if size > 1), key=len)
+        chains = sorted((chain for _, chain in self._framed), key=len)
         return list(dict.fromkeys(chain[-1].module for chain in chains))
 
     def _frame_label(self, record: Record, backward: Backward, number: int, repeats: int) -> str:
@@ -108,7 +106,10 @@ class Overview:
         for step in self.steps:
             for end, group in enumerate(step.modules):
                 chain = step.modules[: end + 1]
-                if self._sizes[step.frames, chain] == 1 or not is_open(chain):
+                if (step.frames, chain) not in self._framed:
+                    cells[step] = (chain[:-1], None, [step])
+                    break
+                if not is_open(chain):
                     cells.setdefault((step.frames, chain), (chain[:-1], group, []))[2].append(step)
                     break
             else:
@@ -130,15 +131,10 @@ class Overview:
         for box, steps in zip(boxes, members, strict=True):
             if any(step.is_root for step in steps):
                 box.marks["root"] = ""
-        arrows = _arrows(boxes, members)
-        if len(arrows) > _MOST_ARROWS:
-            nearest = _nearest(arrows)
-            remarks.append(f"Left out: {counted(len(arrows) - len(nearest), 'long arrow')}.")
-            arrows = nearest
-        return Picture(self._title, boxes, arrows, remarks)
+        return Picture(self._title, boxes, _arrows(boxes, members), remarks)
 
     def _box(self, around: _Groups, module: Group | None, steps: list[Step]) -> Box:
-        if module and len(steps) > 1:
+        if module:
             box = self._labeller.module(Tally.merged([step.tally for step in steps]), module)
             box.repeats = module.repeats * min(step.runs for step in steps)
         else:
@@ -154,6 +150,19 @@ class Overview:
         if all(step.frames == steps[0].frames for step in steps):
             box.groups = steps[0].frames
         return box
+
+
+def _framed_modules(steps: list[Step]) -> list[tuple[_Groups, _Groups]]:
+    """The modules that get a frame. A Linear, which is one box, does not; nor does a ReLU that is used twice."""
+    members: dict[tuple[_Groups, _Groups], set[Step]] = {}
+    for step in steps:
+        for end in range(1, len(step.modules) + 1):
+            members.setdefault((step.frames, step.modules[:end]), set()).add(step)
+    return [
+        (frames, chain)
+        for (frames, chain), inside in members.items()
+        if len(inside) > 1 and any(step.modules != chain or (step.inputs.keys() & inside) - {step} for step in inside)
+    ]
 
 
 def _arrows(boxes: list[Box], members: list[list[Step]]) -> list[Arrow]:
@@ -173,13 +182,3 @@ def _arrows(boxes: list[Box], members: list[list[Step]]) -> list[Arrow]:
             else:
                 kinds[source, target] = "flow"
     return [Arrow(source, target, kind) for (source, target), kind in kinds.items()]
-
-
-def _nearest(arrows: list[Arrow]) -> list[Arrow]:
-    taken: Counter[int] = Counter()
-    nearest = []
-    for arrow in sorted(arrows, key=lambda arrow: abs(arrow.target - arrow.source)):
-        taken[arrow.target] += 1
-        if taken[arrow.target] <= _NEAREST_INPUTS:
-            nearest.append(arrow)
-    return nearest

@@ -13,9 +13,9 @@ from gradscope.render.graphs.calls import Call, Tally, group_calls
 from gradscope.render.graphs.modules import is_within, module_groups
 from gradscope.render.graphs.picture import Group
 
-# A line that runs more often than this in one module is a loop. Below it lie a block's two residual additions.
-_MOST_UNROLLED = 3
-_MOST_UNROLLED_NODES = 24  # the same, in a module that is shown node by node
+_MOST_UNROLLED = 3  # a line that runs more often in one module is a loop
+# All the operations of a library's module have one call stack, so there five views need not be a loop.
+_MOST_UNROLLED_IN_LIBRARY = 16
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ def fold_steps(
         parts.append(((*frames, _survivor_group([calls[index] for index in old], iteration)), old))
     members: dict[tuple[tuple[Group, ...], tuple[Group, ...], int], list[int]] = {}
     for outer, indices in parts:
-        by_module = _lines_by_module(record, calls, indices, by_node)
+        by_module = _lines_by_module(record, calls, indices)
         contents = {module: _content(record, calls, lines) for module, lines in by_module.items()}
         groups = module_groups(contents, expand)
         for module, lines in by_module.items():
@@ -71,19 +71,18 @@ def fold_steps(
     return steps
 
 
-def _lines_by_module(
-    record: Record, calls: list[Call], indices: list[int], by_node: set[str]
-) -> dict[str, list[list[int]]]:
+def _lines_by_module(record: Record, calls: list[Call], indices: list[int]) -> dict[str, list[list[int]]]:
     """For each module, its calls, with the passes of a loop gathered into one list."""
     # As a set of frames, a recursive function has the same call stack at every depth.
     numbers: dict[Hashable, int] = {}
     places = [numbers.setdefault((stack.module, frozenset(stack.frames)), len(numbers)) for stack in record.stacks]
     counts = Counter((places[calls[index].face.stack], calls[index].face.op) for index in indices)
+    passes = {place: count for (place, _), count in counts.most_common()}  # of each place's rarest operation
     by_module: dict[str, dict[Hashable, list[int]]] = {}
     for index in indices:
         face = calls[index].face
         module, line = record.stacks[face.stack].module, (places[face.stack], face.op)
-        loops = face.order and counts[line] > (_MOST_UNROLLED_NODES if module in by_node else _MOST_UNROLLED)
+        loops = face.order and (passes[line[0]] > _MOST_UNROLLED or counts[line] > _MOST_UNROLLED_IN_LIBRARY)
         by_module.setdefault(module, {}).setdefault(line if loops else index, []).append(index)
     return {module: list(lines.values()) for module, lines in by_module.items()}
 
