@@ -27,8 +27,9 @@ class Mark(Struct, omit_defaults=True):
     order: int = 0  # of its latest occurrence
     iteration: int = 0
     count: int = 0
+    evaluating: bool = False  # a running module was in eval mode
     straight_through: bool = False  # it was added back to the very value that it had been taken from
-    detail: str = ""
+    after: set[MarkId] = set()  # of an escape: the marks that the value already carried
 
 
 class CallSummary(Struct, omit_defaults=True):
@@ -38,7 +39,7 @@ class CallSummary(Struct, omit_defaults=True):
     count: int = 0
     parameters: set[ParameterId] = set()
     marks: set[MarkId] = set()  # carried by the constants and the leaves of its graphs
-    watched: bool = False  # a hook or `retain_grad` saw a gradient on its way
+    later: list[Backward] = []  # calls whose graphs carried a mark that was new
 
 
 class Name(Struct, frozen=True, array_like=True):
@@ -53,16 +54,24 @@ class Crossing(Struct, omit_defaults=True):
     entered: StackId
     names: tuple[Name, ...] = ()
     in_place: bool = False  # the operation wrote to it
+    declared: bool = False  # it is an nn.Parameter, which a write has given a history
+
+
+class Reuse(Struct):
+    """A backward call ran through nodes that several earlier iterations had run through."""
+
+    backward: Backward
+    updates: dict[ParameterId, int]  # when each leaf was last written to, on the clock of `Node.order`
 
 
 class Pile(Struct, omit_defaults=True):
     """Many nodes of one line that were alive at once."""
 
     stack: StackId
-    peak: int
-    made: int
-    walked: int  # of those made, how many a backward call ran through
-    rewalked: int  # further visits by later backward calls
+    peak: int = 0
+    made: int = 0
+    walked: int = 0  # of those made, how many a backward call ran through
+    rewalked: int = 0  # further visits by later backward calls
     iterations: int = 0  # the longest run of iterations over which the pile grew
     spent: int = 0  # at the peak, how many were already freed
     bytes_per_node: int = 0
@@ -78,7 +87,7 @@ class Holder(Struct, omit_defaults=True):
     tensors: int
     nodes: int
     size: int  # bytes of saved tensors
-    repeats: int  # the most nodes of a single line among those reached
+    repeats: int  # how many runs of the line `made` are among those reached
     stacks: tuple[StackId, ...]
     graph: int | None = None
     iteration: int = 0
@@ -89,7 +98,7 @@ class Write(Struct, omit_defaults=True):
     stack: StackId
     iteration: int
     optimizer: int | None = None
-    through_data: bool = False
+    unversioned: bool = False  # it did not raise the version counter
 
 
 class TensorFacts(Struct, omit_defaults=True):
@@ -131,19 +140,19 @@ class HiddenWrite(Struct):
 
 
 class KeptGradient(Struct, omit_defaults=True):
-    """A `.grad` tensor was overwritten in place, and later read without being fetched anew."""
+    """A `.grad` tensor that had been fetched was overwritten in place, and then read."""
 
     parameter: ParameterId
-    taken: tuple[StackId, ...]  # where `.grad` was fetched before the overwrite
-    retaken: tuple[StackId, ...]  # and between the overwrite and the use
     overwritten: StackId
     used: StackId
     iteration: int
-    alias: bool = False  # the use was of a separate alias, taken at `taken[0]`
-    twice: bool = False  # the operation received the same tensor twice
-    references_grew: bool = False
-    takes: dict[StackId, int] = {}  # how often each line fetched it
-    count: int = 1
+    retaken: tuple[StackId, ...] = ()  # where it was fetched between the overwrite and the use
+    times: int = 1  # how many of the operation's arguments it was
+    alias: StackId | None = None  # where the alias was taken, when the use was of an alias older than the overwrite
+    takes: dict[StackId, int] = {}  # how often each line fetched this tensor
+    overwrites: int = 0
+    references_grew: bool = False  # from one clearing to the next
+    count: int = 0
 
 
 class Blockage(Struct):
@@ -208,7 +217,7 @@ class CompiledOp(Struct, omit_defaults=True):
 
     op: str
     stack: StackId
-    inputs: tuple[int, ...] = ()  # indices into `Record.compiled`
+    inputs: tuple[int, ...] = ()  # indices into `Record.compiled`; -1 for an input of the graph
     numbers: tuple[float, ...] = ()  # its plain arguments
     in_place: bool = False
     failed: bool = False  # its graph did not compile
@@ -243,9 +252,11 @@ class Failure(Struct, omit_defaults=True):
     seeds: tuple[TensorFacts | None, ...] = ()
     inputs: tuple[TensorFacts, ...] = ()
     backward: Backward | None = None
+    rejected: bool = False  # torch refused the arguments before the engine ran
     node: int | None = None
     freed: bool = False  # the failing node's saved tensors are gone
     overwrite: Overwrite | None = None
+    values: dict[int, list[Operand]] = {}  # by node, when anomaly mode found a NaN
     function: FunctionFacts | None = None
     raised_at: StackId | None = None  # when that is user code that backward called
     parameters: tuple[ParameterId, ...] = ()  # those that DistributedDataParallel looks after

@@ -44,12 +44,13 @@ class Record(Struct):
     parameters: list[Parameter] = []
     optimizers: list[Optimizer] = []
     histories: list[History] = []
+    watched: bool = False  # a hook or `retain_grad` looks at gradients on their way
     timeline: list[tuple[int, Event]] = []  # the first backward calls, clearings and steps, with their iterations
 
     calls: list[facts.CallSummary] = []
     marks: list[facts.Mark] = []
     crossings: list[facts.Crossing] = []
-    reuses: list[Backward] = []  # calls that ran through nodes which several earlier iterations had run through
+    reuses: list[facts.Reuse] = []
     piles: list[facts.Pile] = []
     holders: list[facts.Holder] = []
     hidden_writes: list[facts.HiddenWrite] = []

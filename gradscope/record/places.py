@@ -9,7 +9,9 @@ from msgspec import Struct
 StackId = int
 """An index into `Record.stacks`."""
 
-Context = Literal["checkpoint", "reentrant", "function", "optimizer", "scaler", "clipping", "distributed", "compiled"]
+Context = Literal[
+    "checkpoint", "reentrant", "recomputation", "function", "optimizer", "scaler", "clipping", "loading", "sampling"
+]
 """A part of torch that a call passed through. `function` is a custom `autograd.Function`."""
 
 

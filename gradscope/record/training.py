@@ -9,8 +9,11 @@ from msgspec import Struct, field
 from gradscope.record.graph import ParameterId, Shape
 from gradscope.record.places import StackId
 
-EventKind = Literal["backward", "assign", "modify", "read", "clear", "step", "other-step", "update", "overwritten"]
+EventKind = Literal[
+    "backward", "assign", "modify", "fetch", "read", "clear", "step", "other-step", "update", "overwritten"
+]
 """
+`fetch` takes `.grad` from the parameter, and `read` computes with it.
 `update` is a write to the weight by hand. `other-step` is a step of an optimizer that does not hold the parameter.
 `overwritten` is a write through another parameter that shares the gradient tensor.
 """

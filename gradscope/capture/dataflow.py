@@ -1,0 +1,180 @@
+"""Follows values through operations: into graphs, out of them, and from one backward call's time to the next."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
+
+from gradscope.capture import internals
+from gradscope.capture.internals import STAMP_KEY
+from gradscope.capture.operations import Operation
+from gradscope.capture.sites import Site
+from gradscope.capture.stamps import Stamp, stamp_of
+from gradscope.capture.values import Value
+from gradscope.capture.variables import names_of
+from gradscope.record.facts import Crossing, MarkKind
+
+if TYPE_CHECKING:
+    from gradscope.capture.session import Session
+
+MOST_CROSSINGS = 2000
+MOST_NAMED_CROSSINGS = 200
+
+
+class Dataflow:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._crossed: set[tuple[int, int]] = set()
+
+    def differentiable(
+        self, operation: Operation, site: Site, tensors: list[Tensor], output: Tensor, replaced: Stamp | None
+    ) -> None:
+        """After an operation that built nodes. `replaced` is the stamp that an in-place target had before."""
+        session = self._session
+        moment, marks = session.clock.moment, 0
+        for tensor in tensors if operation.values_used is None else tensors[: operation.values_used]:
+            if not tensor.requires_grad:
+                session.input_sizes += tensor.numel()
+                if value := session.values.get(tensor):
+                    marks |= value.marks
+                    if value.gradient_of:
+                        session.gradients.note_use(value, site, tensor, tensors)
+            elif (node := tensor.grad_fn) is None:
+                leaf = session.leaves.of(tensor)
+                if leaf.facts.used is None:
+                    session.leaves.note_use(leaf, site)
+            else:
+                stamp = node.metadata.get(STAMP_KEY)
+                if type(stamp) is Stamp and stamp.moment is not moment:
+                    self._note_crossing(stamp, site, tensor, False)
+                if session.gradients.have_history:
+                    session.gradients.note_possible_use(tensor, site, tensors)
+        if replaced is not None and replaced.moment is not moment:
+            self._note_crossing(replaced, site, output, True)
+        if marks:
+            self._note_constants(operation, marks, output)
+        if site.made >= site.check_at:
+            session.growth.check(site)
+        if site.checkpoint:
+            session.checkpoints.note(site, tensors, output)
+
+    def constant(
+        self,
+        operation: Operation,
+        site: Site,
+        tensors: list[Tensor],
+        outputs: list[Tensor],
+        targets: list[Tensor],
+        result: Any,
+    ) -> None:
+        """After an operation whose `outputs` have no history."""
+        session = self._session
+        inputs = tensors if operation.values_used is None else tensors[: operation.values_used]
+        if not targets and inputs and result is inputs[0]:
+            return
+        first = session.values.get(inputs[0]) if inputs else None
+        aliasing = bool(inputs and outputs) and not targets and _aliases(operation, outputs[0])
+        marks, tracked = 0, []
+        for tensor in inputs:
+            value = session.values.get(tensor)
+            written = any(tensor is target for target in targets)
+            if value is not None and value.gradient_of and not aliasing:
+                if written:
+                    session.gradients.note_write(value, site, operation.name, tensor)
+                else:
+                    session.gradients.note_use(value, site, tensor, inputs)
+            if tensor.requires_grad:
+                tracked += [] if written else [tensor]
+            elif value is not None and not (written and operation.name in ("copy_", "zero_", "fill_")):
+                marks |= value.marks
+        if operation.escapes and site.stack.frames and (tracked or marks):
+            session.marks.escape(operation.name, site, inputs[0], marks)
+            if tracked and type(result) is float and not math.isfinite(result):
+                session.finiteness.seen_by_script(site, inputs[0])
+        if not outputs:
+            return
+        if tracked:
+            marks |= self._cut(operation, site, tracked, outputs[0], marks)
+            if operation.name in ("isnan", "isfinite", "isinf") and inputs[0].numel() == 1:
+                session.finiteness.seen_by_script(site, inputs[0])
+        if operation.singular and site.direct and not targets:
+            marks |= session.finiteness.check_constant(operation.name, site, inputs, outputs[0])
+        for output in outputs:
+            self._note_output(operation, site, output, marks, inputs[0] if aliasing else None, first, bool(targets))
+        if site.checkpoint:
+            session.checkpoints.note(site, tensors, outputs[0])
+
+    def _note_output(
+        self,
+        operation: Operation,
+        site: Site,
+        output: Tensor,
+        marks: int,
+        aliased: Tensor | None,
+        source: Value | None,
+        written: bool,
+    ) -> None:
+        session = self._session
+        value = session.values.of(output)
+        if value.site is None:
+            value.site, value.order = site, session.clock.order
+        if written and (output.requires_grad or value.weight_of or value.leaf):
+            return  # an update of a weight starts no new story
+        value.marks = marks
+        if written and value.base:
+            value.base.marks |= marks
+        if aliased is not None:
+            source = source or session.values.of(aliased)
+            value.base = source.base or source
+            value.unversioned = source.unversioned or operation.cut == "data"
+            value.weight_of = source.leaf or source.weight_of
+            if source.gradient_of:
+                session.gradients.note_alias(value, source)
+
+    def _cut(self, operation: Operation, site: Site, tracked: list[Tensor], output: Tensor, carried: int) -> int:
+        session = self._session
+        kind: MarkKind
+        if operation.cut:
+            kind = operation.cut
+        elif is_grad_enabled():
+            kind = "cast" if operation.cast else "discrete" if not output.is_floating_point() else "copy"
+        else:
+            kind = "sample" if "sampling" in site.stack.within else "grad-mode"
+            # Under no_grad each layer would be a cut of its own: the first one stands for the whole block.
+            earlier = carried & session.thread.region
+            if earlier and all(internals.history_of(tensor) is None for tensor in tracked):
+                for tensor in tracked:
+                    session.marks.add_source(earlier.bit_length() - 1, tensor)
+                return 0
+        bit = session.marks.cut(kind, operation.name, site, tracked)
+        if kind == "grad-mode":
+            session.thread.region |= bit
+        return bit
+
+    def _note_constants(self, operation: Operation, marks: int, output: Tensor) -> None:
+        if stamp := stamp_of(output.grad_fn):
+            stamp.marks |= marks
+        if operation.additive and output.grad_fn is not None:
+            operands = (stamp_of(child) for child, _ in output.grad_fn.next_functions)
+            self._session.marks.note_sum(marks, {operand.order for operand in operands if operand})
+
+    def _note_crossing(self, stamp: Stamp, site: Site, tensor: Tensor, in_place: bool) -> None:
+        key = stamp.site.id, site.id
+        if key in self._crossed or len(self._crossed) >= MOST_CROSSINGS:
+            return
+        self._crossed.add(key)
+        crossing = Crossing(*key, in_place=in_place, declared=isinstance(tensor, Parameter))
+        if len(self._crossed) <= MOST_NAMED_CROSSINGS:
+            base = internals.base_of(tensor)
+            wanted = [tensor] if base is None or not in_place else [tensor, base]
+            names = names_of(wanted, self._session.user.frames(sys._getframe()))
+            crossing.names = tuple(name for one in wanted for name in names[id(one)])
+        self._session.record.crossings.append(crossing)
+
+
+def _aliases(operation: Operation, output: Tensor) -> bool:
+    return operation.cut in ("detach", "data") or internals.base_of(output) is not None

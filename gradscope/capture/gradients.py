@@ -1,0 +1,197 @@
+"""Follows each leaf's `.grad`: who fills it, reads it, shares it and clears it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from gradscope.capture import internals
+from gradscope.capture.leaves import Leaf
+from gradscope.capture.sites import Site
+from gradscope.capture.values import Value
+from gradscope.record.facts import KeptGradient
+
+if TYPE_CHECKING:
+    from gradscope.capture.session import Session
+
+MOST_KEPT = 200
+_ZEROING = ("zero_", "_foreach_zero_")
+_REPLACING = ("copy_", "_foreach_copy_")
+_MAY_ZERO = ("fill_", "mul_", "__setitem__", "__imul__")
+
+
+class Gradients:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._histories = session.histories
+        self._kept: dict[object, KeptGradient] = {}
+        self.pending: set[Leaf] = set()  # filled by backward since the last step
+        self.have_history = False  # some `.grad` is itself part of a graph
+        self.mark = 0  # of the latest backward call that built no graph of its own
+
+    def forget(self, leaf: Leaf) -> None:
+        """The `.grad` tensor is gone, by a way that was not seen."""
+        self._histories.end(leaf, None, self._session.sites.unknown)
+        self._release(leaf)
+
+    def note_absence(self, leaf: Leaf) -> None:
+        if leaf.trail.filled or leaf.zeroed:
+            self.forget(leaf)
+
+    def after_backward(self, leaf: Leaf, site: Site) -> None:
+        if leaf.trail.filled or leaf.zeroed:
+            self._overwrite(leaf, site)
+        self._histories.note(leaf, "backward", site)
+        leaf.facts.gradients += 1
+        leaf.zeroed = False
+        self.pending.add(leaf)
+
+    def note_fetch(self, tensor: Tensor, gradient: Tensor, site: Site | None) -> None:
+        owner = self._session.values.get(tensor)
+        if owner is None or (leaf := owner.leaf) is None:
+            return
+        value = self._session.values.of(gradient)
+        value.gradient_of, value.lineage, value.generation = leaf, leaf.lineage, None
+        if site is not None:
+            value.marks = self.mark
+            self.have_history |= gradient.requires_grad
+            leaf.takes[site.id] = leaf.takes.get(site.id, 0) + 1
+            leaf.retaken.add(site.id)
+            if leaf.trail.filled:
+                self._histories.note(leaf, "fetch", site)
+
+    def note_alias(self, alias: Value, source: Value) -> None:
+        leaf = alias.gradient_of = source.gradient_of
+        assert leaf is not None
+        alias.lineage = source.lineage
+        alias.generation = leaf.generation if source.generation is None else source.generation
+
+    def note_possible_use(self, tensor: Tensor, site: Site, operands: list[Tensor]) -> None:
+        if (value := self._session.values.get(tensor)) and value.gradient_of:
+            self.note_use(value, site, tensor, operands)
+
+    def note_use(self, value: Value, site: Site, tensor: Tensor, operands: list[Tensor]) -> None:
+        leaf = value.gradient_of
+        if leaf is None or value.lineage != leaf.lineage:
+            return
+        if leaf.trail.filled:
+            self._histories.note(leaf, "read", site)
+        if leaf.overwritten is not None and site.direct and value.generation != leaf.generation:
+            self._note_kept(leaf, value, site, sum(operand is tensor for operand in operands))
+
+    def note_write(self, value: Value, site: Site, op: str, tensor: Tensor) -> None:
+        leaf = value.gradient_of
+        if leaf is None or value.lineage != leaf.lineage:
+            return
+        whole = tensor.numel() == math.prod(leaf.facts.shape)
+        if whole and (op in _ZEROING or (op in _MAY_ZERO and site.direct and _is_zero(tensor))):
+            if value.generation is None:
+                references = sys.getrefcount(tensor)
+                leaf.references = leaf.references[0] or references, references
+            self._clear(leaf, site)
+            self._overwrite(leaf, site)
+            leaf.zeroed = True
+        elif whole and op in _REPLACING:
+            self._overwrite(leaf, site)
+            self._assign(leaf, site)
+        else:
+            for sharer in leaf.sharers or (leaf,):
+                if sharer.zeroed:
+                    self._assign(sharer, site)
+                self._histories.note(sharer, "modify", site)
+
+    def note_assignment(self, tensor: Tensor, gradient: Tensor | None, site: Site, unchanged: bool) -> None:
+        session = self._session
+        owner = session.values.of(tensor)
+        if gradient is None:
+            if owner.leaf:
+                self._clear(owner.leaf, site)
+                self._release(owner.leaf)
+            return
+        leaf = session.leaves.of(tensor)
+        if unchanged and (not leaf.sharers or any(event.kind == "modify" for event in leaf.trail.events[-1:])):
+            return  # the second half of `p.grad += x`
+        if owner.weight_of and not tensor.requires_grad:
+            leaf.facts.alias_of = owner.weight_of.id
+        value = session.values.of(gradient)
+        donor = value.gradient_of if value.gradient_of and value.lineage == value.gradient_of.lineage else None
+        if not unchanged:
+            self._release(leaf)
+        for giver in {donor, *leaf.sharers} - {None, leaf}:
+            assert giver is not None
+            self._histories.note(giver, "read", site)
+            leaf.sharers = giver.sharers = giver.sharers | {giver, leaf}
+            for sharer in leaf.sharers:
+                sharer.sharers = leaf.sharers
+        if donor is None:
+            value.gradient_of, value.lineage, value.generation = leaf, leaf.lineage, None
+            leaf.facts.exposed |= internals.base_of(gradient) is not None
+        self.have_history |= gradient.requires_grad
+        self._assign(leaf, site)
+        session.leaves.name_new()
+        session.leaves.watch_movement(leaf, tensor)
+
+    def note_update(self, leaf: Leaf, site: Site) -> None:
+        leaf.updated = self._session.clock.order
+        if "loading" in site.stack.within:
+            leaf.facts.loaded = True
+        if leaf.facts.used is not None or leaf.facts.gradients or self._session.record.calls:
+            leaf.facts.updated = site.id
+            if leaf.trail.filled:
+                self._histories.note(leaf, "update", site)
+            self._session.finiteness.note_update(leaf)
+
+    def _assign(self, leaf: Leaf, site: Site) -> None:
+        self._histories.end(leaf, None, site)
+        self._histories.note(leaf, "assign", site)
+        leaf.facts.gradients += 1
+        leaf.zeroed = False
+
+    def _clear(self, leaf: Leaf, site: Site) -> None:
+        if leaf.trail.filled:
+            self._histories.note_in_timeline("clear", site)
+        self._histories.end(leaf, "clear", site)
+        self.pending.discard(leaf)
+
+    def _overwrite(self, leaf: Leaf, site: Site) -> None:
+        leaf.generation += 1
+        leaf.overwritten = site if leaf.takes else None
+        leaf.retaken = set()
+        for sharer in leaf.sharers - {leaf}:
+            self._histories.note(sharer, "overwritten", site)
+
+    def _release(self, leaf: Leaf) -> None:
+        leaf.lineage += 1
+        leaf.zeroed = False
+        if leaf.takes or leaf.sharers:
+            leaf.sharers.discard(leaf)
+            leaf.sharers, leaf.takes, leaf.retaken = set(), {}, set()
+            leaf.overwritten, leaf.references = None, (0, 0)
+
+    def _note_kept(self, leaf: Leaf, value: Value, site: Site, times: int) -> None:
+        assert leaf.overwritten is not None
+        alias = value.site if value.generation is not None else None
+        retaken = () if alias else tuple(sorted(leaf.retaken))
+        key = site.id, alias, retaken
+        kept = self._kept.get(key)
+        if kept is None:
+            if len(self._kept) >= MOST_KEPT:
+                return
+            iteration = self._session.clock.iteration
+            kept = self._kept[key] = KeptGradient(leaf.id, leaf.overwritten.id, site.id, iteration, retaken, times)
+            kept.alias = alias.id if alias else None
+            self._session.record.kept_gradients.append(kept)
+        if kept.parameter == leaf.id:
+            kept.count += 1
+            kept.takes = dict(leaf.takes)
+            kept.overwrites = leaf.generation
+            kept.references_grew |= leaf.references[1] >= leaf.references[0] + 2
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    with internals.unobserved():
+        values = internals.readable(tensor)
+        return values is not None and not values.any()

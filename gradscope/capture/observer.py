@@ -1,0 +1,141 @@
+"""The function mode through which every call into torch passes. This is the hot path."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from gradscope.capture import internals
+from gradscope.capture.accessors import Accessors
+from gradscope.capture.dataflow import Dataflow
+from gradscope.capture.internals import is_jit_tracing, version_of
+from gradscope.capture.operations import Operation, classify, tensors_in
+from gradscope.capture.sites import Site
+from gradscope.capture.stamps import Stamp, stamp_of
+from gradscope.capture.tracebacks import hide_own_frames
+
+if TYPE_CHECKING:
+    from gradscope.capture.session import Session
+
+MOST_FUNCTIONS = 10_000
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Observer(TorchFunctionMode):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._operations: dict[Any, Operation] = {}
+        self._dataflow = Dataflow(session)
+        self._accessors = Accessors(session)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if kwargs is None:
+            kwargs = _NO_KEYWORDS
+        if is_compiling():
+            return func(*args, **kwargs)
+        try:
+            try:
+                operation = self._operations[func]
+            except (KeyError, TypeError):
+                operation = self._learn(func)
+            session = self._session
+            if operation.inert or not session.active or is_jit_tracing():
+                return func(*args, **kwargs)
+            if operation.special:
+                return self._accessors.call(operation, func, args, kwargs, sys._getframe().f_back)
+
+            clock, thread = session.clock, session.thread
+            subclassed = bool(types) and types != (Tensor,)
+            try:
+                site = session.sites.locate(sys._getframe().f_back)
+                tensors = tensors_in(args, [])
+                if kwargs:
+                    tensors_in(kwargs.values(), tensors)
+                before = None
+                if operation.writes or operation.may_write or kwargs or clock.closer is not None:
+                    with internals.no_subclass_dispatch():
+                        before = self._prepare(operation, site, tensors, args, kwargs)
+            except Exception as error:
+                session.fault(error)
+                return func(*args, **kwargs)
+            if clock.unannounced:
+                session.announce_iterations()
+
+            clock.order += 1
+            nodes, outer = session.nodes, thread.site
+            thread.site = site
+            try:
+                result = site.relay(func, args, kwargs)
+            except RuntimeError as error:
+                writes = operation.writes or bool(before and before[0])
+                session.guarded(session.failures.in_operation, error, operation.name, site, tensors, writes)
+                raise
+            finally:
+                thread.site = outer
+
+            try:
+                if before is None and not subclassed and session.nodes != nodes and type(result) is Tensor:
+                    self._dataflow.differentiable(operation, site, tensors, result, None)
+                else:
+                    with internals.no_subclass_dispatch():
+                        self._finish(operation, site, tensors, result, before, session.nodes != nodes)
+            except Exception as error:
+                session.fault(error)
+            return result
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    def _learn(self, function: Callable[..., Any]) -> Operation:
+        operation = classify(function)
+        if len(self._operations) < MOST_FUNCTIONS and type(function).__hash__ is not None:
+            self._operations[function] = operation
+        return operation
+
+    def _prepare(
+        self, operation: Operation, site: Site, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[Tensor], list[int], Stamp | None] | None:
+        """What the call will destroy: its targets, the versions of its arguments, and the target's old stamp."""
+        session = self._session
+        builds = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if builds and session.clock.closer is not None and not (operation.cut or operation.escapes):
+            session.clock.end(session.clock.iterations_ended_at(site))
+        if operation.writes or kwargs.get("inplace") is True:
+            targets = tensors_in(args[:1], []) if args else tensors[:1]
+        elif "out" in kwargs:
+            targets = tensors_in([kwargs["out"]], [])
+        elif operation.may_write:
+            return [], [version_of(tensor) for tensor in tensors], None
+        else:
+            return None
+        return targets, [], stamp_of(internals.history_of(targets[0])) if builds and targets else None
+
+    def _finish(
+        self,
+        operation: Operation,
+        site: Site,
+        tensors: list[Tensor],
+        result: Any,
+        before: tuple[list[Tensor], list[int], Stamp | None] | None,
+        made_nodes: bool,
+    ) -> None:
+        targets, versions, replaced = before or ([], [], None)
+        outputs = targets or tensors_in([result], [])
+        if versions:
+            targets = [one for one, old in zip(tensors, versions, strict=True) if version_of(one) != old]
+        if targets:
+            self._session.writes.by_operation(operation.name, site, targets)
+        tracked = next((output for output in outputs if output.requires_grad), None) if made_nodes else None
+        if tracked is not None:
+            self._dataflow.differentiable(operation, site, tensors, tracked, replaced)
+            outputs = [output for output in outputs if not output.requires_grad]
+            if not outputs:
+                return
+        self._dataflow.constant(operation, site, tensors, outputs, targets, result)

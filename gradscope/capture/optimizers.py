@@ -1,0 +1,192 @@
+"""Watches optimizers being made and stepping."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradscope.capture import internals
+from gradscope.capture.leaves import Leaf
+from gradscope.capture.sites import Site
+from gradscope.capture.variables import names_of
+from gradscope.record import training
+
+if TYPE_CHECKING:
+    from gradscope.capture.session import Session
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Tracked:
+    id: int
+    facts: training.Optimizer
+    ref: weakref.ref[Optimizer]
+    site: Site | None = None  # of the step that is running
+    noted: bool = False
+    versions: list[tuple[Tensor, int]] = field(default_factory=list)
+    last_step: tuple[int, int] = (0, 0)  # its iteration, and the nodes made until then
+
+
+class Optimizers:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._by_id: dict[int, Tracked] = {}
+        self._by_birth: dict[Site, list[Tracked]] = {}
+
+    def install(self) -> None:
+        patches = self._session.patches
+        patches.wrap(Optimizer, "add_param_group", self._group_adder, "optimizers have no source lines")
+        patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+
+    def _group_adder(self, original: Callable[[Optimizer, Any], None]) -> Callable[[Optimizer, Any], None]:
+        @functools.wraps(original)
+        def add_param_group(optimizer: Optimizer, param_group: Any) -> None:
+            original(optimizer, param_group)
+            if not torch.compiler.is_compiling():
+                self._session.guarded(self._enrol, optimizer)
+
+        return add_param_group
+
+    def _enrol(self, optimizer: Optimizer) -> None:
+        with internals.unobserved():
+            self._members(optimizer, self._track(optimizer))
+
+    def _track(self, optimizer: Optimizer) -> Tracked:
+        tracked = self._by_id.get(id(optimizer))
+        if tracked is None or tracked.ref() is not optimizer:
+            session = self._session
+            site = session.sites.locate(sys._getframe())
+            siblings = self._by_birth.setdefault(site, [])
+            tracked = next((old for old in siblings[:64] if old.ref() is None), None)
+            if tracked is None:
+                session.clock.order += 1
+                facts = training.Optimizer("", type(optimizer).__name__, site.id, session.clock.order)
+                tracked = Tracked(len(session.record.optimizers), facts, weakref.ref(optimizer))
+                session.record.optimizers.append(facts)
+                siblings.append(tracked)
+            tracked.ref = weakref.ref(optimizer)
+            self._by_id[id(optimizer)] = tracked
+        return tracked
+
+    def _members(self, optimizer: Optimizer, tracked: Tracked) -> list[tuple[Leaf, Tensor]]:
+        leaves = self._session.leaves
+        members = [(leaves.of(tensor), tensor) for group in optimizer.param_groups for tensor in group["params"]]
+        for leaf, _ in members:
+            if tracked.id not in leaf.facts.optimizers:
+                leaf.facts.optimizers += (tracked.id,)
+        leaves.name_new()
+        return members
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if torch.compiler.is_compiling():
+            return None
+        session = self._session
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        tracked = session.guarded(self._count_step, optimizer)
+        session.announce_iterations()
+        if tracked is None:
+            return None
+        tracked.noted = not callable(closure)
+        if tracked.noted:
+            session.guarded(self._note_step, optimizer, tracked)
+        session.thread.stepping = tracked.id
+        if str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim."):
+            session.presence.leave("step")  # torch's own steps hold no surprise, and many operations
+        return None if tracked.noted else self._with_closure(args, kwargs, closure, tracked)
+
+    def _with_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any], closure: Any, tracked: Tracked) -> Arguments:
+        session = self._session
+
+        def observed_closure(*inner_args: Any, **inner_kwargs: Any) -> Any:
+            was_away = session.presence.come_back("step")
+            session.thread.stepping = None
+            loss = closure(*inner_args, **inner_kwargs)
+            session.thread.stepping = tracked.id
+            if was_away:
+                session.presence.leave("step")
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": observed_closure}
+        return (args[0], observed_closure, *args[2:]), kwargs
+
+    def _count_step(self, optimizer: Optimizer) -> Tracked:
+        session, clock = self._session, self._session.clock
+        tracked = self._track(optimizer)
+        site = tracked.site = session.sites.locate(sys._getframe())
+        again = tracked.last_step[0] == clock.iteration and tracked.facts.stepped is not None
+        if again and not (clock.by_hand or clock.unannounced or clock.backward_depth):
+            same_line = session.sites.stacks[tracked.facts.stepped or 0].span == site.stack.span
+            if clock.has_closed(site) or (same_line and session.nodes > tracked.last_step[1]):
+                clock.end()
+        if not tracked.facts.name:
+            names = names_of([optimizer], session.user.frames(sys._getframe()))[id(optimizer)]
+            tracked.facts.name = names[0].text if names else tracked.facts.kind
+        tracked.facts.stepped = site.id
+        return tracked
+
+    def _note_step(self, optimizer: Optimizer, tracked: Tracked) -> None:
+        session, histories, site = self._session, self._session.histories, tracked.site
+        assert site is not None
+        tracked.facts.steps += 1
+        tracked.versions = []
+        fresh = False
+        with internals.unobserved():
+            members = self._members(optimizer, tracked)
+            for leaf, tensor in members:
+                session.leaves.watch_movement(leaf, tensor)
+                if not tensor.is_leaf or tensor.grad is None:
+                    session.gradients.note_absence(leaf)
+                    continue
+                if not (leaf.trail.filled or leaf.zeroed):
+                    leaf.facts.gradients += 1  # filled where we do not see, as FSDP does
+                    histories.note(leaf, "assign", session.sites.unknown)
+                tracked.versions.append((tensor, internals.version_of(tensor)))
+                if leaf.trail.filled:
+                    fresh = True
+                    histories.note(leaf, "step", site, tracked.id)
+        session.gradients.pending.difference_update(leaf for leaf, _ in members)
+        for other in session.gradients.pending:
+            if other.facts.optimizers and fresh:
+                histories.note(other, "other-step", site, tracked.id)
+        session.gradients.pending.clear()
+        tracked.facts.empty_steps += not fresh
+        histories.note_in_timeline("step", site, tracked.id)
+
+    def _after_step(self, optimizer: Optimizer, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling():
+            self._session.guarded(self._finish_step, optimizer)
+            self._session.thread.stepping = None
+            self._session.presence.come_back("step")
+
+    def _finish_step(self, optimizer: Optimizer) -> None:
+        session, tracked = self._session, self._track(optimizer)
+        if (site := tracked.site) is None:
+            return
+        if not tracked.noted:
+            self._note_step(optimizer, tracked)
+        session.clock.order += 1
+        versions, tracked.versions, tracked.site = tracked.versions, [], None
+        with internals.unobserved():
+            for tensor, version in versions:
+                unversioned = tracked.noted and internals.version_of(tensor) == version
+                session.writes.log("step", site, tensor, tracked.id, unversioned)
+                leaf = session.leaves.of(tensor)
+                leaf.updated = session.clock.order
+                session.finiteness.note_update(leaf)
+        tracked.last_step = session.clock.iteration, session.nodes
+        if not session.clock.backward_depth:
+            session.clock.may_close(site)
+        if tracked.facts.steps <= 2:
+            session.leaves.check_movement()

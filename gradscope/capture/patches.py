@@ -1,0 +1,29 @@
+"""Changes to torch that can be undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+
+class Patches:
+    def __init__(self, limits: list[str]) -> None:
+        self._limits = limits
+        self._undo: list[Callable[[], object]] = []
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any], loss: str) -> bool:
+        """Replace `owner.name` with `wrapper(original)`. Where it is missing, record the `loss` and go on."""
+        if not hasattr(owner, name):
+            self._limits.append(f"this torch has no `{name}`, so {loss}")
+            return False
+        stored = vars(owner)[name]
+        setattr(owner, name, wrapper(getattr(owner, name)))
+        self.on_undo(lambda: setattr(owner, name, stored))
+        return True
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()

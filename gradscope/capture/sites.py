@@ -1,0 +1,202 @@
+"""Call stacks, interned so that each operation pays for one dictionary lookup."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from gradscope.capture.internals import MODULE_CALL
+from gradscope.capture.tracebacks import RELAY_NAME, is_own
+from gradscope.capture.usercode import ROOT_FUNCTION, UserCode, frames_from
+from gradscope.record.places import Context, Span, Stack, StackId
+
+MOST_SITES = 50_000
+Position = tuple[int, int, int | None, int | None]
+Relay = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_relay: Relay = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 - it must fit on one line
+_CHECKPOINT = "torch.utils.checkpoint"
+_CONTEXTS: dict[tuple[str, str | None], Context] = {
+    (_CHECKPOINT, None): "checkpoint",
+    (_CHECKPOINT, "forward"): "reentrant",
+    (_CHECKPOINT, "backward"): "recomputation",
+    (_CHECKPOINT, "recompute_fn"): "recomputation",
+    ("torch.autograd.function", "apply"): "function",
+    ("torch.optim.optimizer", "wrapper"): "optimizer",
+    ("torch.amp.grad_scaler", None): "scaler",
+    ("torch.nn.utils.clip_grad", None): "clipping",
+    ("torch.nn.modules.module", "_load_from_state_dict"): "loading",
+}
+
+
+class Site:
+    """One call stack, with counts of the nodes that it made."""
+
+    def __init__(self, stack_id: StackId, stack: Stack) -> None:
+        self.id = stack_id
+        self.stack = stack
+        self.direct = bool(stack.frames) and not stack.library  # the user's own line made the call
+        self.path: list[tuple[int, Position, int]] = []  # every frame's code, position and offset, outermost first
+        self.relay = _relay
+        self.checkpoint: tuple[StackId, StackId] | None = None  # the stack outside a checkpoint call, and inside it
+        self.made = self.walked = self.rewalked = 0
+        self.check_at = 0  # the value of `made` at which growth looks at this site again
+        self.bytes_per_node = 0
+        # Each node's stamp refers to one of these, so that reference counts give live nodes at no cost.
+        self.intact, self.spent = object(), object()
+        self._unheld = sys.getrefcount(self.intact)
+
+    def intact_nodes(self) -> int:
+        return sys.getrefcount(self.intact) - self._unheld
+
+    def spent_nodes(self) -> int:
+        return sys.getrefcount(self.spent) - self._unheld
+
+    def live_nodes(self) -> int:
+        return self.intact_nodes() + self.spent_nodes()
+
+
+class Sites:
+    def __init__(self, user: UserCode, name_module: Callable[[Any, FrameType], str], limits: list[str]) -> None:
+        self._user = user
+        self._name_module = name_module
+        self._limits = limits
+        self._stack_ids: dict[Stack, StackId] = {}
+        self._by_offsets: dict[tuple[int, ...], tuple[Site, weakref.ref[Any] | None]] = {}
+        self._by_positions: dict[object, Site] = {}
+        self._codes: dict[int, tuple[CodeType, list[Any]]] = {}  # held, so that their ids stay theirs
+        self._root: CodeType | None = None
+        self.stacks: list[Stack] = []
+        self.unknown = Site(self.intern(Stack()), Stack())
+
+    def intern(self, stack: Stack) -> StackId:
+        found = self._stack_ids.setdefault(stack, len(self.stacks))
+        if found == len(self.stacks):
+            self.stacks.append(stack)
+        return found
+
+    def locate(self, start: FrameType | None) -> Site:
+        offsets: list[int] = []
+        module, frame, root = None, start, self._root
+        while frame is not None:
+            code = frame.f_code
+            if code is root:
+                break
+            if code is MODULE_CALL and module is None:
+                module = frame.f_locals["self"]
+                offsets.append(id(module))
+            offsets += (id(code), frame.f_lasti)
+            frame = frame.f_back
+        key = tuple(offsets)
+        known = self._by_offsets.get(key)
+        if known is not None and (known[1] is None or known[1]() is module):
+            return known[0]
+        if start is None:
+            return self.unknown
+        if len(self._by_offsets) >= 2 * MOST_SITES:
+            self._by_offsets.clear()
+        site = self._describe(start, module)
+        self._by_offsets[key] = site, None if module is None else weakref.ref(module)
+        return site
+
+    def of_positions(self, frames: list[tuple[FrameType, int]]) -> StackId:
+        """The stack of frames that have moved on, such as those of a traceback; outermost first."""
+        spans = [self._span(frame, offset) for frame, offset in frames if self._user.owns(frame)]
+        return self.intern(Stack(tuple(spans)))
+
+    def _describe(self, start: FrameType, module: Any) -> Site:
+        everything = frames_from(start)
+        if everything and (root := everything[-1].f_back) is not None and root.f_code.co_name == ROOT_FUNCTION:
+            self._root = root.f_code
+        frames = _without_detours(everything)
+        path = [(id(frame.f_code), self._position(frame, frame.f_lasti), frame.f_lasti) for frame in frames[::-1]]
+        if len(self._by_positions) >= MOST_SITES:
+            # Recursion makes stacks without end: from here on the innermost frames stand for the whole.
+            message = f"more than {MOST_SITES:,} call stacks: later ones keep only their innermost frames"
+            self._limits += [message] * (message not in self._limits)
+            frames, path = frames[:6], path[-6:]
+        name = "" if module is None else self._name_module(module, start)
+        key = (name, *((code, position) for code, position, _ in path))
+        site = self._by_positions.get(key)
+        if site is None:
+            stack = self._stack(frames, name)
+            site = self._by_positions[key] = Site(self.intern(stack), stack)
+            site.path = path
+            site.relay = _relay_from(frames[0]) if frames else _relay
+            site.checkpoint = self._split_at_checkpoint(frames, name) if "checkpoint" in stack.within else None
+        return site
+
+    def _stack(self, frames: list[FrameType], module: str) -> Stack:
+        spans, within = [], set()
+        for frame in frames[::-1]:
+            if self._user.owns(frame):
+                spans.append(self._span(frame, frame.f_lasti))
+                continue
+            home, function = _home(frame), frame.f_code.co_name
+            within.update(_CONTEXTS[key] for key in ((home, None), (home, function)) if key in _CONTEXTS)
+            if function == "sample" and home.startswith("torch.distributions"):
+                within.add("sampling")
+        library = _home(frames[0]) if frames and not self._user.owns(frames[0]) else ""
+        return Stack(tuple(spans), module, tuple(sorted(within)), library)
+
+    def _split_at_checkpoint(self, frames: list[FrameType], module: str) -> tuple[StackId, StackId]:
+        depth = next(index for index, frame in enumerate(frames) if _home(frame) == _CHECKPOINT)
+        inside, outside = frames[:depth], frames[depth:]
+        caller = next((frame for frame in outside if frame.f_code is MODULE_CALL), None)
+        outer_module = self._name_module(caller.f_locals["self"], caller) if caller else ""
+        inner_module = module if any(frame.f_code is MODULE_CALL for frame in inside) else ""
+        outer = Stack(self._stack(outside, "").frames, outer_module)
+        return self.intern(outer), self.intern(Stack(self._stack(inside, "").frames, inner_module))
+
+    def _span(self, frame: FrameType, offset: int) -> Span:
+        code = frame.f_code
+        return Span(self._user.file_key(code.co_filename), *self._position(frame, offset), code.co_name)
+
+    def _position(self, frame: FrameType, offset: int) -> Position:
+        code = frame.f_code
+        if id(code) not in self._codes:
+            self._codes[id(code)] = code, list(code.co_positions()) if sys.version_info >= (3, 11) else []
+        if sys.version_info >= (3, 11):
+            line, end_line, column, end_column = self._codes[id(code)][1][max(offset, 0) // 2]
+            return line or code.co_firstlineno, end_line or line or code.co_firstlineno, column, end_column
+        else:
+            return _position_by_analysis(frame, offset, self._user.owns(frame))
+
+
+def _position_by_analysis(frame: FrameType, offset: int, precisely: bool) -> Position:
+    """Python 3.10 keeps no columns."""
+    import executing
+
+    node = executing.Source.executing(frame).node if precisely and offset == frame.f_lasti else None
+    if node is not None:
+        return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+    line = next((line for start, end, line in frame.f_code.co_lines() if start <= offset < end and line), 1)
+    return line, line, None, None
+
+
+def _home(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _without_detours(frames: list[FrameType]) -> list[FrameType]:
+    """Drop our frames, and those that a call passes through only because a function mode is active."""
+    kept, skip = [], False
+    for frame in frames:
+        detour = frame.f_code.co_name == "handle_torch_function"
+        if not (skip or detour or is_own(frame.f_code)):
+            kept.append(frame)
+        skip = detour
+    while len(kept) > 1 and (_home(kept[0]) == "torch._tensor" or kept[0].f_code.co_name == "__torch_function__"):
+        del kept[0]
+    return kept
+
+
+def _relay_from(caller: FrameType) -> Relay:
+    """A function that stands at the caller's line, so that torch's warnings name that line and not ours."""
+    code = _relay.__code__.replace(
+        co_filename=caller.f_code.co_filename, co_firstlineno=caller.f_lineno or 1, co_name=RELAY_NAME
+    )
+    return FunctionType(code, caller.f_globals)

@@ -1,0 +1,44 @@
+"""Tells gradscope's frames from the script's, and removes them from tracebacks."""
+
+from __future__ import annotations
+
+import os
+from types import CodeType, TracebackType
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+RELAY_NAME = "<gradscope relay>"
+
+
+def is_own(code: CodeType) -> bool:
+    return code.co_name == RELAY_NAME or code.co_filename.startswith(PACKAGE_FOLDER)
+
+
+def exception_chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    for link in chain:
+        related = (link.__cause__, link.__context__, *getattr(link, "exceptions", ()))
+        chain += [one for one in related if isinstance(one, BaseException) and all(one is not old for old in chain)]
+    return chain
+
+
+def entries_of(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def hide_own_frames(error: BaseException) -> None:
+    for link in exception_chain(error):
+        kept: list[TracebackType] = []
+        for entry in entries_of(link):
+            if not is_own(entry.tb_frame.f_code):
+                kept.append(entry)
+            elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
+                del kept[-2:]  # the detour through our mode, and the function that took it
+        following = None
+        for entry in reversed(kept):
+            entry.tb_next = following
+            following = entry
+        link.__traceback__ = following

@@ -1,0 +1,69 @@
+"""What is known about each tensor that has no history of its own. Tensors are held weakly and never touched."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from gradscope.capture import internals
+from gradscope.capture.sites import Site
+
+if TYPE_CHECKING:
+    from gradscope.capture.leaves import Leaf
+
+
+class Value:
+    # No callback on the reference: a Ctrl-C that arrives inside one is lost.
+    ref: Callable[[], Tensor | None]
+    site: Site | None = None  # where it was made, or became a leaf
+    order = 0
+    marks = 0  # one bit for each of `Record.marks` that it derives from
+    leaf: Leaf | None = None  # that it is
+    base: Value | None = None  # that it shares memory with
+    weight_of: Leaf | None = None  # the leaf that it shares memory with
+    unversioned = False  # writes through it escape the version check, as with `.data`
+    gradient_of: Leaf | None = None
+    lineage = 0  # which of that leaf's successive `.grad` tensors it is, or is an alias of
+    generation: int | None = None  # of an alias: how often that tensor had been overwritten when it was taken
+
+    def tensor(self) -> Tensor | None:
+        tensor = self.ref()
+        return None if tensor is None else internals.own(tensor)
+
+
+class Values:
+    def __init__(self) -> None:
+        self._by_id: dict[int, Value] = {}
+        self._sweep_at = 4096
+
+    def get(self, tensor: Tensor) -> Value | None:
+        value = self._by_id.get(id(tensor))
+        return value if value is not None and value.ref() is tensor else None
+
+    def of(self, tensor: Tensor) -> Value:
+        value = self._by_id.get(id(tensor))
+        if value is None or value.ref() is not tensor:
+            if len(self._by_id) > self._sweep_at:
+                self._by_id = {key: old for key, old in list(self._by_id.items()) if old.ref() is not None}
+                self._sweep_at = max(4096, 2 * len(self._by_id))
+            value = self._by_id[id(tensor)] = Value()
+            value.ref = weakref.ref(tensor)
+        return value
+
+    def swapper(self, original: Callable[[Tensor, Tensor], Any]) -> Callable[[Tensor, Tensor], Any]:
+        """`torch.utils.swap_tensors` refuses tensors that have weak references."""
+
+        def swap_tensors(t1: Tensor, t2: Tensor) -> Any:
+            known = [(value, tensor) for tensor in (t1, t2) if (value := self.get(tensor))]
+            for value, _ in known:
+                value.ref = lambda: None
+            try:
+                return original(t1, t2)
+            finally:
+                for value, tensor in known:
+                    value.ref = weakref.ref(tensor)
+
+        return swap_tensors

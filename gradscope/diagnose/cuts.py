@@ -1,0 +1,215 @@
+"""The places where history was dropped: which of them reach a loss, and how to speak of each."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gradscope.diagnose.evidence import Evidence, gather, some
+from gradscope.diagnose.flow import Flow, drops_value, follow, last_word
+from gradscope.diagnose.phrases import listed
+from gradscope.diagnose.source import FUNCTIONS, called_name, span_of
+from gradscope.findings import Aside, Site
+from gradscope.record.facts import Mark
+from gradscope.record.graph import ParameterId
+from gradscope.record.places import Span, StackId
+
+_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
+INFERRED = "past this line the value is not a tensor, so its way to the loss is inferred from the source"
+
+
+@dataclass(frozen=True)
+class Cut:
+    mark: Mark
+    escape: Mark | None = None  # through which it left torch, when the way on from there is inferred
+
+    @property
+    def sources(self) -> set[ParameterId]:
+        return self.mark.sources
+
+
+@dataclass(frozen=True)
+class Account:
+    """One cut, in words."""
+
+    what: str
+    cause: Site | None
+    sites: tuple[Site, ...]
+    names: tuple[str, ...]
+    advice: str
+    remedy: str
+    notes: tuple[str, ...]
+    aside: Aside
+
+
+def observed(evidence: Evidence, marks: Iterable[int]) -> list[Cut]:
+    found = (evidence.record.marks[index] for index in marks)
+    return [Cut(mark) for mark in found if mark.kind != "nonfinite"]
+
+
+def escapes(evidence: Evidence) -> list[tuple[Cut, Flow]]:
+    """Values that became Python numbers or arrays, with where the source takes them."""
+    found = []
+    for mark in evidence.record.marks:
+        if mark.kind == "escape":
+            flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
+            earlier = [cut.mark for cut in observed(evidence, mark.after)]
+            found += [(Cut(one, mark), flow) for one in ([mark] if mark.sources else earlier)]
+    return found
+
+
+def inferred(evidence: Evidence, call: StackId) -> list[Cut]:
+    """The escapes that the source leads to a backward call."""
+    nodes = [evidence.source.node_at(span) for span in evidence.stack(call).frames]
+    by_framework = len(nodes) == 1 and evidence.stack(call).library.partition(".")[0] not in ("", "torch")
+
+    def arrives(cut: Cut, flow: Flow) -> bool:
+        assert cut.escape is not None
+        ours = evidence.stack(cut.escape.stack).frames
+        shared = [a == b for a, b in zip(ours, evidence.stack(call).frames, strict=False)]
+        depth = shared.index(False) if False in shared else len(shared)
+        return any(node in flow.carriers for node in nodes[depth:]) or (by_framework and flow.returned)
+
+    return [cut for cut, flow in escapes(evidence) if arrives(cut, flow)]
+
+
+def likeliest(evidence: Evidence, cuts: list[Cut]) -> Cut | None:
+    """Of several cuts on the way to one loss, the one least likely to be meant."""
+
+    def rank(cut: Cut) -> tuple[bool, bool, bool, int]:
+        frozen = cut.mark.kind == "frozen"
+        trained = any(map(evidence.is_trained, cut.sources))
+        return trained, not frozen, cut.mark.from_history, -cut.mark.order if frozen else cut.mark.order
+
+    return max(cuts, key=rank, default=None)
+
+
+def is_reentrant(evidence: Evidence, cut: Cut) -> bool:
+    return cut.mark.kind == "grad-mode" and "reentrant" in evidence.stack(cut.mark.stack).within
+
+
+def switch_around(evidence: Evidence, stack: StackId) -> Span | None:
+    """The `with` statement or decorator that turned grad mode off for a call."""
+    for span in evidence.stack(stack).frames[::-1]:
+        for node in evidence.source.ancestors(evidence.source.node_at(span)):
+            items = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
+            for item in node.decorator_list if isinstance(node, FUNCTIONS) else items:
+                if called_name(item) in _SWITCHES:
+                    return span_of(item, span)
+            if isinstance(node, FUNCTIONS):
+                break
+    return None
+
+
+def account_of(evidence: Evidence, cut: Cut, node: int | None = None) -> Account:
+    mark = cut.mark
+    flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
+    owners = evidence.owners(mark.sources)
+    what, advice, remedy = _wording(evidence, cut, owners)
+    cause = evidence.site(mark.stack, f"{what} drops the history here", "cut")
+    sites: tuple[Site, ...] = ()
+    if mark.kind == "frozen":
+        cause = evidence.site(mark.stack, f"{listed(owners)} frozen here", "cut")
+    elif mark.kind == "grad-mode":
+        switch = switch_around(evidence, mark.stack) or evidence.span(mark.switch)
+        computed = evidence.site(mark.stack, "computed here with grad mode off", "cut")
+        switched = switch and Site(switch, "grad mode is switched off here", "switched")
+        cache = next(
+            (
+                step
+                for step in flow.steps
+                if step.kind == "store" and _is_guarded(evidence, step.statement, step.target)
+            ),
+            None,
+        )
+        if cache is not None:
+            cause = evidence.site(
+                mark.stack,
+                f"`{cache.target}` is filled here with grad mode off, and used later",
+                "stored",
+                mark.iteration,
+                cache.span,
+            )
+            sites = some(switched)
+            advice, remedy = f"clear `{cache.target}` after evaluation, or cache only while torch.is_grad_enabled()", ""
+        else:
+            cause, sites = (switched, some(computed)) if switched else (computed, ())
+            if switch and not isinstance(
+                evidence.source.parent(evidence.source.node_at(switch) or ast.Pass()), (ast.withitem, *FUNCTIONS)
+            ):
+                advice = "switch grad mode on again before training; `with torch.no_grad():` does that by itself"
+    if (
+        cut.escape is not None
+        and evidence.span(cut.escape.stack)
+        and cause
+        and evidence.span(cut.escape.stack).line != cause.line
+    ):  # type: ignore[union-attr]
+        sites += some(evidence.site(cut.escape.stack, "and it leaves torch here", "cut"))
+    read = evidence.names_at(mark.stack)
+    names = gather(owners[:2] if mark.kind == "frozen" else (), read[:3], flow.names()[:3], owners[:2], read)
+    aside = Aside("cut", what, evidence.span(mark.stack), node, ", ".join(owners[:3]))
+    return Account(what, cause, sites, names, advice, remedy, (INFERRED,) if cut.escape else (), aside)
+
+
+def _is_guarded(evidence: Evidence, statement: ast.stmt, target: str) -> bool:
+    tests = (ast.unparse(one.test) for one in evidence.source.within_function(statement) if isinstance(one, ast.If))
+    return any(last_word(target) in test for test in tests)
+
+
+def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str, str]:
+    mark, op = cut.mark, cut.mark.op.strip("_")
+    if cut.escape is not None and cut.escape.op in ("numpy", "__array__"):
+        return (
+            "the way through NumPy",
+            "do this computation with torch's own functions, so that it stays in the graph",
+            "",
+        )
+    if mark.kind == "escape":
+        call = f"{op}()" if op in ("float", "int") else f".{op}()"
+        return f"`{call}`", f"keep the tensor itself in the loss, and use {call} only for logging", "keep-tensor"
+    if mark.kind == "copy" and op in ("tensor", "as_tensor", "new_tensor", "asarray"):
+        advice = "combine tensors with torch.stack or torch.cat, and convert them with .to(); torch.tensor copies only the values"
+        return f"`torch.{op}(...)`", advice, "stack"
+    return {
+        "detach": ("`.detach()`", "remove the .detach() from the value that should be trained", "remove-detach"),
+        "data": ("`.data`", "use the tensor itself, not its .data", "remove-detach"),
+        "set-data": (
+            "assigning to `.data`",
+            "bind the name to the new tensor instead; autograd does not record .data",
+            "",
+        ),
+        "parameter": (
+            "`nn.Parameter(...)`",
+            "use the computed tensor as it is, since a Parameter starts a new graph; torch.func.functional_call runs a module with it",
+            "",
+        ),
+        "cast": (
+            "the cast to integers",
+            "keep the value in floating point; to round it, use x + (x.round() - x).detach()",
+            "",
+        ),
+        "sample": ("`sample()`", "draw with rsample(), or train through log_prob() where there is none", "rsample"),
+        "grad-mode": (
+            "grad mode being off",
+            "compute this with grad mode on; to hold weights still, use requires_grad_(False) on them",
+            "",
+        ),
+        "gradient": (
+            "a backward call without create_graph",
+            "take this gradient with torch.autograd.grad(..., create_graph=True), so that it has a history of its own",
+            "create-graph",
+        ),
+        "frozen": (
+            "freezing",
+            f"unfreeze {listed(owners)} before it is to be trained again, by undoing what this line does",
+            "",
+        ),
+    }.get(
+        mark.kind,
+        (
+            f"`{op}`",
+            f"`{op}` has no derivative: give the loss the scores themselves, or a smooth stand-in such as softmax or sigmoid",
+            "",
+        ),
+    )

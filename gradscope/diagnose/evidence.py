@@ -1,0 +1,177 @@
+"""A record, with the look-ups that every rule needs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from gradscope.diagnose.flow import Flow, Step, drops_history, follow, last_word, stores_into
+from gradscope.diagnose.source import Source
+from gradscope.findings import Aside, Highlight, Role, Site, Story
+from gradscope.record.facts import Name, TensorFacts
+from gradscope.record.graph import Backward, Graph, ParameterId
+from gradscope.record.model import Record
+from gradscope.record.places import Span, Stack, StackId
+from gradscope.record.training import History
+
+MOST_NAMES = 8
+_MODEL_CODE = ("forward", "__call__")
+
+
+class Evidence:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.source = Source(record.sources)
+        self._flows: dict[StackId, Flow] = {}
+
+    def stack(self, stack: StackId | None) -> Stack:
+        return Stack() if stack is None else self.record.stacks[stack]
+
+    def span(self, stack: StackId | None) -> Span | None:
+        return self.stack(stack).span
+
+    def site(
+        self, stack: StackId | None, label: str, role: Role, iteration: int | None = None, span: Span | None = None
+    ) -> Site | None:
+        """At the stack's innermost user frame, unless `span` says otherwise."""
+        span = span or self.span(stack)
+        return None if span is None else Site(span, label, role, iteration, self.stack(stack).frames)
+
+    def place(self, where: StackId | Span | None) -> str:
+        span = where if isinstance(where, Span) else self.span(where)
+        return f"{os.path.basename(span.file)}:{span.line}" if span else "library code"
+
+    def apart(self, first: StackId, second: StackId) -> tuple[Span | None, Span | None]:
+        """The lines that tell two calls apart, which are their callers' when both go through one helper."""
+        one, other = self.stack(first), self.stack(second)
+        if one.span == other.span:
+            for pair in zip(one.frames, other.frames, strict=False):
+                if pair[0] != pair[1]:
+                    return pair
+        return one.span, other.span
+
+    def graph(self, call: Backward | None) -> Graph | None:
+        return None if call is None or call.graph is None else self.record.graphs[call.graph]
+
+    def story(self, call: Backward | None, *parts: Highlight | Aside) -> Story | None:
+        graph = self.graph(call)
+        if call is None or graph is None or not graph.nodes:
+            return None
+        highlights = tuple(part for part in parts if isinstance(part, Highlight))
+        return Story(graph, call.iteration, {}, highlights, tuple(part for part in parts if isinstance(part, Aside)))
+
+    def flow(self, stack: StackId | None) -> Flow:
+        """Where the tensor made at a stack goes with its history."""
+        if stack is None:
+            return Flow()
+        if stack not in self._flows:
+            self._flows[stack] = follow(self.source, self.stack(stack).frames, drops_history)
+        return self._flows[stack]
+
+    def binding(self, stack: StackId | None) -> Step | None:
+        """Where a value gets the name by which the user thinks of it: the first outside any model's own code."""
+        steps = self.flow(stack).steps
+        return next((step for step in steps if step.span.function not in _MODEL_CODE), steps[0] if steps else None)
+
+    def store(self, stack: StackId | None, holders: Iterable[str]) -> Step | None:
+        """The statement that put the value made at `stack` into one of these attributes or containers."""
+        holders = list(holders)
+        words = {word for holder in holders for word in re.findall(r"\w+", holder)}
+        stores = [step for step in self.flow(stack).steps if step.kind != "bind"]
+        for step in stores:
+            if last_word(step.target) in {last_word(holder) for holder in holders}:
+                return step
+        for step in stores:
+            if last_word(step.target) in words or (step.kind == "collect" and any("[" in one for one in holders)):
+                return step
+        kept = (holder for holder in holders if "." in holder or "[" in holder)
+        return next((step for holder in kept for step in stores_into(self.source, last_word(holder))), None)
+
+    def spoken_name(
+        self, names: Iterable[Name], stack: StackId | None, outermost: bool = False
+    ) -> tuple[str, Span | None]:
+        """Of a tensor's names, one that the code on this stack spells out, and where."""
+        frames = self.stack(stack).frames
+        names = [Name(readable(name.text), name.frame) for name in names]
+        for name in sorted(names, key=lambda one: one.frame if outermost else -one.frame):
+            for text in (name.text, re.sub(r"(\[[^]]*\])+$", "", name.text)):
+                if name.frame < len(frames) and self.source.mentions(frames[name.frame], text):
+                    return text, self.source.narrow(frames[name.frame], text)
+        return (names[0].text if names else ""), None
+
+    def tensor_name(self, tensor: TensorFacts, stack: StackId | None) -> str:
+        name, span = self.spoken_name(tensor.names, stack)
+        if span is None and tensor.parameter is not None:
+            return self.parameter_name(tensor.parameter)
+        return name
+
+    def tensor_names(self, tensor: TensorFacts) -> list[str]:
+        parameter = [] if tensor.parameter is None else [self.parameter_name(tensor.parameter)]
+        return [*parameter, *(readable(name.text) for name in tensor.names)]
+
+    def names_at(self, stack: StackId | None) -> list[str]:
+        return self.source.names_in(self.span(stack))
+
+    def parameter_name(self, parameter: ParameterId) -> str:
+        facts = self.record.parameters[parameter]
+        step = None if facts.name else self.binding(facts.born)
+        return readable(facts.name) or (step.target if step else f"the tensor made at {self.place(facts.born)}")
+
+    def owners(self, parameters: Iterable[ParameterId]) -> list[str]:
+        """The fewest module names that cover just these parameters."""
+        chosen = set(parameters)
+        others = {
+            prefix
+            for index, one in enumerate(self.record.parameters)
+            if index not in chosen
+            for prefix in _prefixes(one.name)
+        }
+        names = [self.parameter_name(index) for index in sorted(chosen)]
+        covering = (next((prefix for prefix in _prefixes(name) if prefix not in others), None) for name in names)
+        return list(dict.fromkeys(found or _owner(name) for found, name in zip(covering, names, strict=True)))
+
+    def optimizer_name(self, optimizer: int) -> str:
+        facts = self.record.optimizers[optimizer]
+        step = None if facts.name and facts.name != facts.kind else self.binding(facts.born)
+        return step.target if step else facts.name or "optimizer"
+
+    def is_trained(self, parameter: ParameterId) -> bool:
+        facts = self.record.parameters[parameter]
+        return bool(facts.optimizers) or (facts.updated is not None and (facts.gradients > 0 or facts.differentiated))
+
+    @cached_property
+    def histories(self) -> dict[ParameterId, list[History]]:
+        found: dict[ParameterId, list[History]] = {index: [] for index in range(len(self.record.parameters))}
+        for history in self.record.histories:
+            for parameter in history.counts:
+                found[parameter].append(history)
+        return found
+
+    @cached_property
+    def kept_calls(self) -> list[Backward]:
+        """A backward call for each graph that is known of each line."""
+        calls = [call for summary in self.record.calls for call in (summary.first, *summary.later)]
+        return [call for call in calls if call.graph is not None]
+
+
+def readable(name: str) -> str:
+    return name.replace("._orig_mod", "")
+
+
+def some(*sites: Site | None) -> tuple[Site, ...]:
+    return tuple(site for site in sites if site is not None)
+
+
+def gather(*groups: Iterable[str] | str) -> tuple[str, ...]:
+    names = (name for group in groups for name in ([group] if isinstance(group, str) else group))
+    return tuple(dict.fromkeys(filter(None, names)))[:MOST_NAMES]
+
+
+def _prefixes(name: str) -> list[str]:
+    return [name[: match.start()] for match in re.finditer(r"[.\[]", name)] + [name]
+
+
+def _owner(name: str) -> str:
+    return name.removesuffix(".weight").removesuffix(".bias")

@@ -1,0 +1,77 @@
+"""Questions about a recorded graph."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable
+
+from gradscope.record.graph import Graph, Node, ParameterId
+
+_VIEWS = re.compile(
+    "(T|Transpose|Permute|View|UnsafeView|Reshape.*|Expand|Slice|Select|Narrow|Squeeze|Unsqueeze|Split.*|Unbind|Alias"
+    "|AsStrided|Diagonal|Unfold)$"
+)
+
+
+def operation(op: str) -> str:
+    """`Sqrt` for `SqrtBackward0`."""
+    return re.sub(r"Backward\d*$", "", op.rpartition("::")[2])
+
+
+def spoken(op: str) -> str:
+    """`log_softmax` for `LogSoftmaxBackward0`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", operation(op)).lower()
+
+
+def is_view(node: Node) -> bool:
+    return bool(_VIEWS.match(operation(node.op)))
+
+
+def is_scalar(node: Node) -> bool:
+    return node.shape is not None and math.prod(node.shape) == 1
+
+
+def upstream(graph: Graph, starts: Iterable[int], through: Callable[[int], bool] = lambda _: True) -> set[int]:
+    """The starts and all that they were computed from, going only into nodes that `through` accepts."""
+    return _closure(starts, lambda index: graph.nodes[index].inputs, through)
+
+
+def downstream(graph: Graph, starts: Iterable[int], through: Callable[[int], bool] = lambda _: True) -> set[int]:
+    users = consumers(graph)
+    return _closure(starts, lambda index: users[index], through)
+
+
+def consumers(graph: Graph) -> list[list[int]]:
+    users: list[list[int]] = [[] for _ in graph.nodes]
+    for index, node in enumerate(graph.nodes):
+        for child in node.inputs:
+            users[child].append(index)
+    return users
+
+
+def parameters_in(graph: Graph, nodes: Iterable[int]) -> set[ParameterId]:
+    return {parameter for index in nodes if (parameter := graph.nodes[index].parameter) is not None}
+
+
+def border(graph: Graph, inside: set[int]) -> list[tuple[int, int]]:
+    """The edges from a consumer outside a part to a node in it, the earliest consumer first."""
+    edges = [
+        (index, child)
+        for index, node in enumerate(graph.nodes)
+        if index not in inside
+        for child in node.inputs
+        if child in inside
+    ]
+    return sorted(edges, key=lambda edge: graph.nodes[edge[0]].order)
+
+
+def _closure(starts: Iterable[int], onward: Callable[[int], Iterable[int]], through: Callable[[int], bool]) -> set[int]:
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        for index in onward(pending.pop()):
+            if index not in found and through(index):
+                found.add(index)
+                pending.append(index)
+    return found

@@ -1,0 +1,154 @@
+"""Checkpointed code is recomputed differently, or a reentrant checkpoint hides its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradscope.diagnose import cuts, terms
+from gradscope.diagnose.cuts import Cut
+from gradscope.diagnose.evidence import Evidence, gather, some
+from gradscope.diagnose.phrases import first_sentence, listed, shape_text, verb
+from gradscope.diagnose.starvation import cuts_before, starved
+from gradscope.findings import Aside, Finding, Highlight, Severity, Site
+from gradscope.record.facts import Failure, Segment
+from gradscope.record.graph import Backward, ParameterId
+
+_NOT_REENTRANT = "pass use_reentrant=False"
+
+
+def explain(evidence: Evidence, failure: Failure) -> Finding | None:
+    segments = evidence.record.segments
+    if failure.backward is None:
+        return None
+    if failure.error == "CheckpointError" and segments:
+        return _recomputed_differently(evidence, failure)
+    reentrant = [segment for segment in segments if segment.reentrant]
+    if not reentrant:
+        return None
+    if "ready only once" in failure.message:
+        segment = max(reentrant, key=lambda one: max(one.forward.parameters.values(), default=0))
+        owners = evidence.owners(segment.forward.parameters)
+        title = f"DistributedDataParallel is given the gradient of {listed(owners)} twice"
+        label = "each reentrant segment runs a backward of its own, and more than one uses these parameters"
+        return _finding(evidence, segment, "error", title, label, owners, failure.backward)
+    if "use_reentrant" in failure.message:
+        title = "a reentrant checkpoint works only with a plain .backward(), not with autograd.grad or inputs="
+        return _finding(evidence, reentrant[0], "error", title, "checkpointed here", [], failure.backward)
+    roots = (one for one in failure.operands if not one.requires_grad)
+    cut = cuts.likeliest(evidence, [cut for root in roots for cut in cuts.observed(evidence, root.marks)])
+    if cut is not None and cuts.is_reentrant(evidence, cut):
+        return _cut_off(evidence, cut, failure.backward, cut.sources, "error")
+    return None
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    for segment in evidence.record.segments:
+        forward, again = segment.forward.parameters, segment.recomputed.parameters
+        skipped = set(forward) - set(again)
+        extra = {one for one, uses in again.items() if uses > forward.get(one, 0)}
+        if skipped and extra:
+            owners = evidence.owners(extra)
+            title = (
+                f"the checkpoint runs with {listed(evidence.owners(skipped))}, and is recomputed with {listed(owners)}"
+            )
+            label = "this function is called again during backward, and by then it sees other variables"
+            advice = (
+                "pass the module itself to checkpoint, or bind it when the function is made: lambda x, layer=layer: ..."
+            )
+            call = next(iter(evidence.kept_calls), None)
+            yield _finding(
+                evidence, segment, "error", title, label, evidence.owners(skipped), call, advice, set(forward)
+            )
+    found = list(cuts_before(evidence, starved(evidence)))
+    found += (
+        [(cut, call, cut.sources) for cut, call, _ in terms.dead_terms(evidence)] if evidence.record.segments else []
+    )
+    for cut, call, parameters in found:
+        if cuts.is_reentrant(evidence, cut):
+            yield _cut_off(evidence, cut, call, parameters, "warning")
+
+
+def _cut_off(
+    evidence: Evidence, cut: Cut, call: Backward, parameters: set[ParameterId], severity: Severity
+) -> Finding | None:
+    frames = evidence.stack(cut.mark.stack).frames
+    around = (one for one in evidence.record.segments if one.reentrant)
+    segment = next(
+        (one for one in around if frames[: len(evidence.stack(one.call).frames)] == evidence.stack(one.call).frames),
+        None,
+    )
+    if segment is None:
+        return None
+    owners = evidence.owners(parameters)
+    title = (
+        f"{listed(owners)} {verb(owners, 'gets', 'get')} no gradient: a reentrant checkpoint hides it from the graph"
+    )
+    label = "no tensor argument requires grad, so the result has no history"
+    return _finding(evidence, segment, severity, title, label, owners, call, parameters=parameters)
+
+
+def _finding(
+    evidence: Evidence,
+    segment: Segment,
+    severity: Severity,
+    title: str,
+    label: str,
+    owners: list[str],
+    call: Backward | None,
+    advice: str = _NOT_REENTRANT,
+    parameters: set[ParameterId] | None = None,
+) -> Finding:
+    return Finding(
+        "checkpoint",
+        severity,
+        title,
+        evidence.site(segment.call, label, "used"),
+        names=gather(owners[:3], evidence.names_at(segment.call)),
+        help=advice,
+        parameters=tuple(sorted(parameters or ())),
+        remedy="non-reentrant" if advice == _NOT_REENTRANT else "bind-late-variable",
+        story=evidence.story(
+            call, Aside("cut", "checkpoint", evidence.span(segment.call), None, ", ".join(owners[:3]))
+        ),
+    )
+
+
+def _recomputed_differently(evidence: Evidence, failure: Failure) -> Finding:
+    graph = evidence.graph(failure.backward)
+    frames = evidence.stack(graph.nodes[failure.node].stack).frames if graph and failure.node is not None else ()
+    segments = [one for one in evidence.record.segments if one.recomputed.operations] or evidence.record.segments
+    around = (
+        one for one in segments if frames[: len(evidence.stack(one.call).frames)] == evidence.stack(one.call).frames
+    )
+    segment = next(around, segments[-1])
+    stack, label = _first_difference(segment)
+    differs: Site | None = evidence.site(stack, label, "used")
+    called = evidence.site(segment.call, "checkpointed here, and run again during backward", "used")
+    module = evidence.stack(stack).module
+    return Finding(
+        "checkpoint",
+        "error",
+        "checkpointed code does something else when it is recomputed",
+        differs or called,
+        some(called if differs else None, evidence.site(failure.stack, "recomputed during this call", "needed")),
+        gather(evidence.names_at(stack)[:4], module, evidence.names_at(segment.call)),
+        "make it a pure function of its arguments: decide branches, sizes and Python or NumPy random draws outside it, and change no state that it reads before backward",
+        (f"torch says: {first_sentence(failure.message.removeprefix('torch.utils.checkpoint: '))}",),
+        story=None
+        if failure.node is None
+        else evidence.story(failure.backward, Highlight(failure.node, "failing", "recomputed differently")),
+    )
+
+
+def _first_difference(segment: Segment) -> tuple[int | None, str]:
+    forward, again = segment.forward.operations, segment.recomputed.operations
+    for stack, shapes in again.items():
+        if stack not in forward:
+            return stack, "this runs in the recomputation, and did not in the forward pass"
+        if new := [shape for shape in shapes if shape not in forward[stack]]:
+            return (
+                stack,
+                f"this gave {shape_text(forward[stack][0])} in the forward pass, and {shape_text(new[0])} when recomputed",
+            )
+    skipped = next((stack for stack in forward if stack not in again), None)
+    return skipped, "this ran in the forward pass, and not in the recomputation"

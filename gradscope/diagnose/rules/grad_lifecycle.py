@@ -1,0 +1,201 @@
+"""Gradients are never cleared, cleared before use, or leak into the step of another loss."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from gradscope.diagnose.evidence import Evidence, gather, some
+from gradscope.diagnose.phrases import listed
+from gradscope.diagnose.uses import any_use
+from gradscope.findings import Finding, Severity
+from gradscope.record.facts import CallSummary
+from gradscope.record.graph import ParameterId
+from gradscope.record.training import Event, History
+
+WASTED_SHARE = 0.3
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    told: set[ParameterId] = set()
+    for history in evidence.record.histories:
+        parameters = {one for one in history.counts if not evidence.record.parameters[one].exposed} - told
+        finding = parameters and (_never_cleared(evidence, history, parameters) or _leak(evidence, history, parameters))
+        if finding:
+            told |= parameters
+            yield finding
+    for call in evidence.record.calls:
+        if call.first.kind == "backward" and (finding := _wasted(evidence, call)):
+            yield finding
+
+
+def _never_cleared(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:
+    events = history.events
+    updates = [
+        at for at, event in enumerate(events)
+        if event.kind == "step" or (event.kind == "update" and any_use(evidence, events[:at]))
+    ]  # fmt: skip
+    for first, second in zip(updates, updates[1:], strict=False):
+        between = events[first + 1 : second]
+        added = next((event for event in between if event.kind == "backward"), None)
+        if added is None or events[first].optimizer != events[second].optimizer or events[0].kind != "backward":
+            continue
+        step, owners = events[second], evidence.owners(parameters)
+        optimizer = "" if step.optimizer is None else evidence.optimizer_name(step.optimizer)
+        clear = f"call {optimizer}.zero_grad()" if optimizer else "set each .grad to None"
+        decayed = any(one.kind == "modify" and not evidence.stack(one.stack).library for one in between)
+        late = events[-1] if events[-1].kind == "clear" else None
+        return Finding(
+            "grad-lifecycle",
+            "note" if decayed else "warning",
+            f"the gradients of {listed(owners)} are not cleared between updates, so each one also applies the earlier ones",
+            evidence.site(added.stack, "this adds to the gradients of earlier iterations", "backward")
+            if not evidence.stack(added.stack).library.startswith(("lightning", "pytorch_lightning"))
+            else evidence.site(step.stack, "this applies the sum", "stepped"),
+            some(
+                evidence.site(step.stack, "and this applies the sum", "stepped"),
+                late and evidence.site(late.stack, "they are cleared only here", "cleared"),
+            ),
+            gather(optimizer, owners[:3], evidence.names_at(step.stack)),
+            f"{clear} once for each update, before the backward call or after the update",
+            iteration=history.iteration,
+            parameters=tuple(sorted(parameters)),
+            remedy="add-zero-grad",
+        )
+    return None
+
+
+def _leak(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:
+    """A backward call that another optimizer stepped on is still in the gradient when this one steps on its own."""
+    kinds = [event.kind for event in history.events]
+    steps = [at for at, kind in enumerate(kinds) if kind in ("step", "other-step")]
+    for foreign_at, own_at in zip(steps, steps[1:], strict=False):
+        foreign, own = history.events[foreign_at], history.events[own_at]
+        before = [event for event in history.events[:foreign_at] if event.kind == "backward"]
+        after = [event for event in history.events[foreign_at:own_at] if event.kind == "backward"]
+        if own.kind != "step" or own.optimizer == foreign.optimizer or not before or not after:
+            continue
+        if own.optimizer is None or foreign.optimizer is None or before[-1] in after:
+            continue
+        owners, optimizer = evidence.owners(parameters), evidence.optimizer_name(own.optimizer)
+        other = evidence.optimizer_name(foreign.optimizer)
+        return Finding(
+            "grad-lifecycle",
+            "warning" if foreign.kind == "step" else _leak_severity(evidence, parameters, foreign.optimizer, after[-1]),
+            f"gradients from the loss that `{other}` steps on leak into the step of `{optimizer}`",
+            evidence.site(after[0].stack, "this adds to them, with no zero_grad in between", "backward"),
+            some(
+                evidence.site(before[-1].stack, f"this call also fills the gradients of {listed(owners)}", "backward"),
+                evidence.site(own.stack, "this step applies both", "stepped"),
+            ),
+            gather(optimizer, owners[:3], other),
+            f"call {optimizer}.zero_grad() just before the backward call of its own loss",
+            count=max(history.counts.values()),
+            iteration=history.iteration,
+            parameters=tuple(sorted(parameters)),
+            remedy="add-zero-grad",
+        )
+    return None
+
+
+def _leak_severity(evidence: Evidence, parameters: set[ParameterId], foreign: int, own_call: Event) -> Severity:
+    """A trunk may gather the gradients of several heads on purpose. A critic that the other loss ran through does not."""
+    record = evidence.record
+    theirs = {index for index, one in enumerate(record.parameters) if foreign in one.optimizers}
+    own = next(call for call in record.calls if call.first.stack == own_call.stack)
+    foreign_calls = [call for call in record.calls if call is not own and call.parameters & theirs]
+    is_trunk = all(_feeds(evidence, call, parameters, theirs) for call in foreign_calls) and not own.parameters & theirs
+    return "note" if is_trunk else "warning"
+
+
+def _feeds(evidence: Evidence, call: CallSummary, trunk: set[ParameterId], heads: set[ParameterId]) -> bool:
+    graph = evidence.graph(call.first)
+    if graph is None:
+        return True
+
+    def first_use(parameters: set[ParameterId]) -> int:
+        users = (
+            node for node in graph.nodes if any(graph.nodes[child].parameter in parameters for child in node.inputs)
+        )
+        return min((node.order for node in users), default=0)
+
+    return first_use(trunk) <= first_use(heads)
+
+
+def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
+    """A backward call whose gradients are all cleared before anything uses them."""
+    record, filled = evidence.record, Event("backward", call.first.stack)
+    wasted: Counter[ParameterId] = Counter()
+    used: Counter[ParameterId] = Counter()
+    clearings: Counter[int] = Counter()
+    histories = [history for history in record.histories if filled in history.events]
+    stepped = any(event.kind == "step" for history in histories for event in history.events)
+    for history in histories:
+        later = history.events[history.events.index(filled) + 1 :]
+        # A script that measures the gradient and then skips the step has used it.
+        if any_use(evidence, later) or (stepped and any(event.kind == "read" for event in later)):
+            used.update(history.counts)
+        elif later and later[-1].kind == "clear":
+            wasted.update(history.counts)
+            clearings[later[-1].stack] += sum(history.counts.values())
+    held = {one for one in wasted if record.parameters[one].optimizers}
+    if not held or max(wasted.values()) < 2 or any(record.parameters[one].exposed for one in call.parameters):
+        return None
+    if any(wasted[one] < WASTED_SHARE * (wasted[one] + count) for one, count in used.items()):
+        return None
+    index = record.parameters[min(held)].optimizers[0]
+    optimizer, name, clear = record.optimizers[index], evidence.optimizer_name(index), clearings.most_common(1)[0][0]
+    lost = max(wasted.values())
+    backward = evidence.site(filled.stack, "the gradients are computed here", "backward")
+    cleared = evidence.site(clear, "and erased here, unused", "cleared")
+    step = evidence.site(optimizer.stepped, "this step has no gradient to apply", "stepped")
+    remedy, severity = "move-zero-grad", "warning"
+    if not optimizer.steps:
+        if any(record.parameters[one].moved for one in held):
+            return None
+        title, advice, remedy = (
+            f"`{name}` never steps, so nothing learns",
+            f"call {name}.step() after the backward call",
+            "",
+        )
+        cause, sites = backward, some(cleared)
+    elif optimizer.empty_steps * 2 > optimizer.steps and _steps_first(evidence, filled, index):
+        title, remedy = f"`{name}` steps before the backward call, so nothing learns", "step-after-backward"
+        cause, sites, advice = step, some(backward, cleared), "call backward first, then step"
+    else:
+        title = f"the gradients of {lost} of {call.count} backward calls are erased before any step uses them"
+        cause = evidence.site(clear, "this erases gradients that no step has used", "cleared")
+        sites = some(backward, evidence.site(optimizer.stepped, "the step comes only here", "stepped"))
+        advice = f"call {name}.zero_grad() only after {name}.step()"
+        if (
+            not used
+            and optimizer.empty_steps * 2 <= optimizer.steps
+            and (record.watched or not _in_training_loop(evidence, filled, optimizer.stepped))
+        ):
+            severity = "note"  # a probe, a saliency map or a warm-up
+    return Finding(
+        "grad-lifecycle",
+        "note" if severity == "note" or (record.watched and not optimizer.steps) else "warning",
+        title,
+        cause,
+        sites,
+        gather(name, evidence.owners(held)[:4], evidence.names_at(clear)),
+        advice,
+        count=lost,
+        parameters=tuple(sorted(held)),
+        remedy=remedy,
+    )
+
+
+def _steps_first(evidence: Evidence, filled: Event, optimizer: int) -> bool:
+    timeline = evidence.record.timeline
+    iteration = next((at for at, event in timeline if event == filled), None)
+    events = [event for at, event in timeline if at == iteration]
+    return any(event.optimizer == optimizer for event in events[: events.index(filled)]) if events else False
+
+
+def _in_training_loop(evidence: Evidence, filled: Event, step: int | None) -> bool:
+    loops = [evidence.source.loops(evidence.stack(stack).frames)[-1:] for stack in (filled.stack, step)]
+    return not loops[1] or any(
+        loop is loops[1][0][1] for _, loop in evidence.source.loops(evidence.stack(filled.stack).frames)
+    )

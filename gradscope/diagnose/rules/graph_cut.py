@@ -1,0 +1,197 @@
+"""The loss, one of its terms or some parameters are cut off from the gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradscope.diagnose import cuts, graphs, terms
+from gradscope.diagnose.cuts import Cut
+from gradscope.diagnose.evidence import Evidence, gather, some
+from gradscope.diagnose.phrases import listed, named, verb
+from gradscope.diagnose.starvation import cuts_before, starved
+from gradscope.findings import Finding, Highlight, Severity, Site
+from gradscope.record.facts import Failure, TensorFacts
+from gradscope.record.graph import Backward, Graph
+
+_FLAT = {"RoundBackward", "SignBackward", "FloorBackward", "CeilBackward", "TruncBackward", "HeavisideBackward"}
+_FLAT_DIVISIONS = {"DivBackward2", "DivBackward3"}  # with a rounding mode
+_WRONG_FIX = "setting requires_grad = True on the loss would silence the error, and nothing would learn"
+
+
+def explain(evidence: Evidence, failure: Failure) -> Finding | None:
+    if failure.op == "grad" and failure.backward is None and failure.operands:
+        return _missing_gradient(evidence, failure)
+    if failure.backward is None and failure.op not in ("register_hook", "retain_grad"):
+        return None
+    if "require" not in failure.message:
+        return None
+    root = next((one for one in failure.operands if one.type == "Tensor" and not one.requires_grad), None)
+    if root is None:
+        return _input_without_grad(evidence, failure)
+    name = evidence.tensor_name(root, failure.stack)
+    what = named(name, "the loss")
+    needed = evidence.site(failure.stack, f"{what} has no history here", "needed")
+    cut = cuts.likeliest(evidence, cuts.observed(evidence, root.marks) + cuts.inferred(evidence, failure.stack))
+    if cut is None:
+        return _never_tracked(evidence, failure, root, what, needed)
+    account = cuts.account_of(evidence, cut)
+    because = "everything it depends on is frozen" if cut.mark.kind == "frozen" else f"{account.what} dropped it"
+    return Finding(
+        "graph-cut",
+        "error",
+        f"{what} has no history: {because}",
+        account.cause or needed,
+        account.sites + some(needed if account.cause else None),
+        gather(account.names, name),
+        account.advice,
+        (*account.notes, _WRONG_FIX),
+        remedy=account.remedy,
+    )
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    told = set()
+    for cut, call, parameters in cuts_before(evidence, starved(evidence)):
+        if not cuts.is_reentrant(evidence, cut):
+            told.add(id(cut.mark))
+            owners = evidence.owners(parameters)
+            title = f"{listed(owners)} {verb(owners, 'gets', 'get')} no gradient"
+            frozen_on_purpose = cut.mark.evaluating or all(evidence.record.parameters[one].loaded for one in parameters)
+            finding = _silent(evidence, cut, call, None, title, "note" if frozen_on_purpose else "warning")
+            note = "if that is meant, freeze it with requires_grad_(False), or leave it out of the optimizer"
+            names = gather(finding.names[:5], owners[:3], finding.names)
+            yield replace(finding, names=names, parameters=tuple(sorted(parameters)), notes=(*finding.notes, note))
+    for cut, call, node in terms.dead_terms(evidence):
+        if id(cut.mark) not in told and not cuts.is_reentrant(evidence, cut):
+            told.add(id(cut.mark))
+            yield _silent(evidence, cut, call, node, "a term of the loss is a constant and trains nothing", "warning")
+    for call in evidence.kept_calls:
+        if graph := evidence.graph(call):
+            yield from _flat_paths(evidence, call, graph)
+
+
+def _silent(evidence: Evidence, cut: Cut, call: Backward, node: int | None, title: str, severity: Severity) -> Finding:
+    graph = evidence.graph(call)
+    if graph and node is None:
+        mark = next(index for index, one in enumerate(evidence.record.marks) if one is cut.mark)
+        entries = [index for index, one in enumerate(graph.nodes) if mark in one.marks]
+        node = min(entries, key=lambda index: graph.nodes[index].order, default=None)
+    account = cuts.account_of(evidence, cut, node)
+    stack = graph.nodes[node].stack if graph and node is not None else None
+    joined = evidence.site(stack, "it enters the loss here, as a constant", "entered")
+    if joined and account.cause and (joined.file, joined.line) == (account.cause.file, account.cause.line):
+        joined = None
+    return Finding(
+        "graph-cut",
+        severity,
+        f"{title}: {account.what} drops its history",
+        account.cause,
+        account.sites + some(joined),
+        gather(account.names[:6], evidence.names_at(stack)[::-1], account.names),
+        account.advice,
+        account.notes,
+        count=cut.mark.count,
+        iteration=call.iteration,
+        remedy=account.remedy,
+        story=evidence.story(call, account.aside),
+    )
+
+
+def _flat_paths(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Finding]:
+    """Operations that keep a grad_fn, and whose derivative is zero everywhere."""
+    flat = {at for at, node in enumerate(graph.nodes) if node.op.rstrip("01") in _FLAT or node.op in _FLAT_DIVISIONS}
+    if not flat:
+        return
+    leaves = [index for index, node in enumerate(graph.nodes) if node.parameter is not None]
+    fed = graphs.parameters_in(graph, graphs.upstream(graph, set(graph.roots) - flat, lambda one: one not in flat))
+    sloped = graphs.downstream(graph, leaves, lambda one: one not in flat)
+    addends = {child for index in terms.sums_in(graph) for child in graph.nodes[index].inputs}
+    in_dead_terms = graphs.upstream(graph, {one for one in addends - sloped if graphs.is_scalar(graph.nodes[one])})
+    for index in sorted(flat, key=lambda one: -graph.nodes[one].order)[:8]:
+        behind = {
+            one for one in graphs.parameters_in(graph, graphs.upstream(graph, [index])) if evidence.is_trained(one)
+        }
+        cut_off = {one for one in behind - fed if not evidence.record.parameters[one].peak_norm}
+        if not (cut_off or (behind and index in in_dead_terms)):
+            continue
+        node, owners = graph.nodes[index], evidence.owners(cut_off)
+        op = graphs.spoken(node.op)
+        victim = (
+            f"{listed(owners)} {verb(owners, 'gets', 'get')} a gradient of zero"
+            if cut_off
+            else "a term of the loss trains nothing"
+        )
+        yield Finding(
+            "graph-cut",
+            "warning",
+            f"{victim}: the derivative of `{op}` is zero everywhere",
+            evidence.site(node.stack, "the result keeps a grad_fn, and passes on only zeros", "cut"),
+            names=gather(evidence.names_at(node.stack)[:5], owners),
+            help=f"use a straight-through estimator, x + (x.{op}() - x).detach(), or a smooth stand-in",
+            iteration=call.iteration,
+            parameters=tuple(sorted(cut_off)),
+            story=evidence.story(call, Highlight(index, "flat", "derivative is zero")),
+        )
+        return
+
+
+def _never_tracked(evidence: Evidence, failure: Failure, root: TensorFacts, what: str, needed: Site | None) -> Finding:
+    made = evidence.site(root.made, f"{what} is computed here from tensors that require no grad", "made")
+    return Finding(
+        "graph-cut",
+        "error",
+        f"{what} has no history: nothing that it was seen to depend on requires grad",
+        made or needed,
+        some(needed if made else None),
+        gather(evidence.tensor_names(root)[:2], evidence.names_at(root.made)),
+        "call requires_grad_() on what you differentiate with respect to, before it is used, and compute the loss from it",
+        ("no cut was seen on the way to it", _WRONG_FIX),
+    )
+
+
+def _input_without_grad(evidence: Evidence, failure: Failure) -> Finding | None:
+    tensor = next((one for one in failure.inputs if not one.requires_grad), None)
+    if tensor is None:
+        return None
+    name = evidence.tensor_name(tensor, failure.stack)
+    cut = cuts.likeliest(evidence, cuts.observed(evidence, tensor.marks))
+    asked = evidence.site(failure.stack, "its gradient is asked for here", "needed")
+    frozen = cut is not None and cut.mark.kind == "frozen"
+    made = cut.mark.stack if cut and frozen else tensor.made
+    cause = evidence.site(made, "frozen here" if frozen else "made here, without requires_grad", "made")
+    return Finding(
+        "graph-cut",
+        "error",
+        f"{named(name, 'an input')} does not require grad, so it is in no graph",
+        cause or asked,
+        some(asked if cause else None),
+        gather(name, evidence.tensor_names(tensor)),
+        "leave frozen parameters out of the inputs"
+        if frozen
+        else f"call {name or 'x'}.requires_grad_() before the forward pass uses it",
+    )
+
+
+def _missing_gradient(evidence: Evidence, failure: Failure) -> Finding | None:
+    """The script computed with a `.grad` that was None."""
+    tensor = failure.operands[0]
+    name = evidence.tensor_name(tensor, failure.stack)
+    used = evidence.site(failure.stack, "its .grad is None here", "used")
+    if not tensor.leaf:
+        title, stack = f"{named(name)} is not a leaf, so backward leaves no .grad on it", tensor.made
+        label = "this operation makes it a computed tensor"
+        advice = "update weights in place under torch.no_grad(), and call requires_grad_() last when making one; for a computed tensor use retain_grad()"
+    elif not tensor.requires_grad:
+        title, stack = f"{named(name)} does not require grad, so it has no .grad", tensor.made
+        label = "made here, without requires_grad"
+        advice = "call requires_grad_() on it before the forward pass; update weights in place, so that they keep it"
+    else:
+        found = next(cuts_before(evidence, set() if tensor.parameter is None else {tensor.parameter}), None)
+        if found is None:
+            return None
+        finding = _silent(evidence, found[0], found[1], None, f"{named(name)} has no .grad", "error")
+        return replace(finding, sites=finding.sites + some(used), names=gather(name, finding.names))
+    cause = evidence.site(stack, label, "made")
+    names = gather(name, evidence.tensor_names(tensor), evidence.names_at(stack))
+    return Finding("graph-cut", "error", title, cause or used, some(used if cause else None), names, advice)

@@ -1,0 +1,132 @@
+"""Graphs pile up, and no backward call will consume them."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from gradscope.diagnose.evidence import Evidence, gather, readable, some
+from gradscope.diagnose.phrases import counted, listed, size_text, verb
+from gradscope.diagnose.source import FUNCTIONS
+from gradscope.findings import Aside, Finding, Highlight, Severity, Story
+from gradscope.record.facts import Holder, Pile
+
+SPENT_NODES = 4
+PASSES_WITHOUT_BACKWARD = 12
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    piles = {pile.stack: pile for pile in evidence.record.piles if _leaks(evidence, pile)}
+    holders = [holder for holder in evidence.record.holders if holder.made in piles]
+    holders.sort(key=lambda one: (-one.repeats, -one.tensors, one.name.endswith(".grad")))
+    explained: set[int] = set()
+    for holder in holders:
+        if holder.made not in explained:
+            group = [one for one in holders if set(one.stacks) & set(holder.stacks)]
+            explained.update(stack for one in group for stack in one.stacks)
+            yield _tell(evidence, piles[holder.made], holder, group)
+    unexplained = [pile for stack, pile in piles.items() if stack not in explained and pile.iterations]
+    if unexplained and not holders:
+        pile = max(unexplained, key=lambda one: (not one.walked, one.stack))
+        stores = [step for step in evidence.flow(pile.stack).steps if step.kind != "bind"]
+        name = stores[0].target if stores else ""
+        nodes, size = (
+            sum(one.peak for one in unexplained),
+            sum((one.peak - one.spent) * one.bytes_per_node for one in unexplained),
+        )
+        holder = Holder(name, pile.stack, 0, nodes, size, pile.iterations, ())
+        yield _tell(evidence, pile, holder, [holder])
+
+
+def _leaks(evidence: Evidence, pile: Pile) -> bool:
+    if pile.iterations:
+        return pile.spent >= SPENT_NODES or not pile.walked or pile.rewalked >= 2 * pile.walked
+    return not pile.walked and pile.peak >= PASSES_WITHOUT_BACKWARD and not _is_unrolling(evidence, pile)
+
+
+def _is_unrolling(evidence: Evidence, pile: Pile) -> bool:
+    """Whether the loop that makes the pile is part of one forward pass."""
+    loops = evidence.source.loops(evidence.stack(pile.stack).frames)
+    if not loops:
+        return True
+    loop = loops[-1][1]
+    function = next((one for one in evidence.source.ancestors(loop) if isinstance(one, FUNCTIONS)), None)
+    if function is not None and function.name == "forward":
+        return True
+    for call in evidence.kept_calls:
+        graph = evidence.graph(call)
+        stacks = {node.stack for node in graph.nodes if node.order} if graph else set()
+        around_call = [one for _, one in evidence.source.loops(evidence.stack(call.stack).frames)]
+        if loop not in around_call and any(
+            one is loop for stack in stacks for _, one in evidence.source.loops(evidence.stack(stack).frames)
+        ):
+            return True
+    return False
+
+
+def _tell(evidence: Evidence, pile: Pile, holder: Holder, group: list[Holder]) -> Finding:
+    store = evidence.store(holder.made, [holder.name])
+    binding = store or next(
+        (step for step in evidence.flow(holder.made).steps if step.target == holder.name.split("[")[0]), None
+    )
+    name = readable(holder.name).removesuffix("[...]")
+    peers = [
+        readable(one.name).removesuffix("[...]")
+        for one in group
+        if one.repeats == holder.repeats and not one.name.endswith(".grad")
+    ]
+    who = listed(peers[:2] or [name]) if name else "something"
+    passes = (
+        max(holder.repeats * (pile.iterations or pile.peak) // max(pile.peak, 1), 1)
+        if pile.rewalked
+        else holder.repeats
+    )
+    unit = "iteration" if pile.iterations else "pass"
+    nodes, size = holder.nodes / max(passes, 1), holder.size / max(passes, 1)
+    held = f"{size_text(size)} of saved tensors" if size else "no activations, which backward has freed"
+    retained = next((call for call in evidence.kept_calls if call.retain_graph), None) if pile.rewalked else None
+    severity: Severity = "note" if pile.bounded else "warning"
+    sites = some(
+        evidence.site(retained.stack, "retain_graph=True hides it, and each call walks the whole chain", "backward")
+        if retained
+        else None
+    )
+    statement = binding.statement if binding else None
+    if retained:
+        remedy, advice = (
+            "detach-carried",
+            f"cut the history after each update, {name} = {name}.detach(), and remove retain_graph=True",
+        )
+    elif not pile.iterations or (size and not evidence.record.calls):
+        remedy, advice = "no-grad", "compute this under torch.no_grad(), since no backward call follows"
+        advice += "; model.eval() does not switch autograd off" * (not pile.iterations)
+    elif isinstance(statement, ast.AugAssign) or (store and store.kind == "collect"):
+        remedy, advice = (
+            "detach-stored",
+            "keep the value without its history: .item() for a number, .detach() for a tensor",
+        )
+    else:
+        remedy, advice = "detach-stored", f"update {who} from detached values, or under torch.no_grad()"
+    graph = None if holder.graph is None else evidence.record.graphs[holder.graph]
+    story = None
+    if graph is not None:
+        survivors = {at: f"iteration {holder.iteration - node.age}" for at, node in enumerate(graph.nodes) if node.age}
+        newest = max(graph.roots, key=lambda root: graph.nodes[root].order)
+        aside = Aside(
+            "holder", f"{name} holds {counted(holder.nodes, 'node')}", binding.span if binding else None, newest
+        )
+        story = Story(graph, holder.iteration, survivors, (Highlight(newest, "held", name),), (aside,))
+    return Finding(
+        "graph-growth",
+        severity,
+        f"{who} {verb(peers[:2], 'keeps', 'keep')} the graph of every {unit} alive",
+        evidence.site(holder.made, "kept here, with its history", "stored", None, binding.span if binding else None),
+        sites,
+        gather(binding.target if binding else "", name, peers, evidence.flow(holder.made).names()),
+        advice,
+        (f"each {unit} adds about {counted(round(nodes), 'node')} and {held}",),
+        count=pile.iterations or pile.peak,
+        iteration=pile.iteration,
+        remedy=remedy,
+        story=story,
+    )

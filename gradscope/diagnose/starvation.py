@@ -1,0 +1,35 @@
+"""Parameters that an optimizer holds and that never get a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradscope.diagnose import cuts
+from gradscope.diagnose.cuts import Cut
+from gradscope.diagnose.evidence import Evidence
+from gradscope.record.graph import Backward, ParameterId
+
+
+def starved(evidence: Evidence) -> set[ParameterId]:
+    """Left out are those that move by other means, such as a moving average."""
+    record = evidence.record
+    return {
+        index
+        for index, one in enumerate(record.parameters)
+        if one.trainable
+        and any(record.optimizers[optimizer].steps for optimizer in one.optimizers)
+        and not (one.gradients or one.differentiated or one.exposed or one.moved)
+    }
+
+
+def cuts_before(evidence: Evidence, parameters: set[ParameterId]) -> Iterator[tuple[Cut, Backward, set[ParameterId]]]:
+    """The cuts through which these parameters' values reach a loss, each with the parameters that it explains."""
+    left = set(parameters)
+    for summary in evidence.record.calls if left else ():
+        found = cuts.observed(evidence, summary.marks) + cuts.inferred(evidence, summary.first.stack)
+        found = [cut for cut in found if cut.mark.kind != "frozen"]
+        while cut := max(found, key=lambda one: (len(one.sources & left), one.mark.order), default=None):
+            if not (explained := cut.sources & left):
+                break
+            left -= explained
+            yield cut, summary.first, explained

@@ -1,0 +1,79 @@
+"""The terms that are added up to make a loss."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from gradscope.diagnose import cuts, graphs
+from gradscope.diagnose.cuts import Cut
+from gradscope.diagnose.evidence import Evidence
+from gradscope.diagnose.flow import Flow
+from gradscope.record.graph import Backward, Graph
+
+_SUMS = {"Add", "Sub", "Rsub", "Stack", "Cat"}
+_LINEAR = {"Neg", "Mean", "Sum", "ToCopy", "Clone"}
+
+
+def sums_in(graph: Graph) -> set[int]:
+    """The additions from which only linear steps lead to the loss."""
+
+    def is_linear(index: int) -> bool:
+        node = graph.nodes[index]
+        op = graphs.operation(node.op)
+        return op in _SUMS | _LINEAR or graphs.is_view(node) or (op in ("Mul", "Div") and len(node.inputs) == 1)
+
+    spine = graphs.upstream(graph, filter(is_linear, graph.roots), is_linear)
+    below = graphs.upstream(graph, {child for index in spine for child in graph.nodes[index].inputs} - spine)
+    # A sum that also feeds something that is not linear matters to the gradient.
+    return {index for index in spine - below if graphs.operation(graph.nodes[index].op) in _SUMS}
+
+
+def dead_terms(evidence: Evidence) -> Iterator[tuple[Cut, Backward, int]]:
+    """Constants that came from trained parameters, are added to a loss, and feed nothing differentiable."""
+    calls = [(call, graph, sums_in(graph)) for call in evidence.kept_calls if (graph := evidence.graph(call))]
+    useful = {
+        mark
+        for _, graph, sums in calls
+        for index, node in enumerate(graph.nodes)
+        if index not in sums
+        for mark in node.marks
+    }
+    escapes = [pair for pair in cuts.escapes(evidence) if _could_train(evidence, pair[0])]
+    for call, graph, sums in calls:
+        for index in sorted(sums):
+            found = [
+                cut
+                for cut in cuts.observed(evidence, set(graph.nodes[index].marks) - useful)
+                if _could_train(evidence, cut)
+            ]
+            found += [cut for cut, flow in escapes if _only_added(evidence, flow, graph, index, sums)]
+            if cut := cuts.likeliest(evidence, found):
+                yield cut, call, index
+
+
+def _could_train(evidence: Evidence, cut: Cut) -> bool:
+    mark = cut.mark
+    return mark.kind != "frozen" and not mark.straight_through and any(map(evidence.is_trained, cut.sources))
+
+
+def _only_added(evidence: Evidence, flow: Flow, graph: Graph, index: int, sums: set[int]) -> bool:
+    """Whether the source leads a Python number into this sum, and into no other operation of the graph."""
+    source = evidence.source
+    addition = source.node_at(evidence.span(graph.nodes[index].stack))
+    if len(graph.nodes[index].inputs) != 1 or not isinstance(addition, (ast.BinOp, ast.AugAssign)):
+        return False
+    if addition not in flow.carriers:
+        return False
+    later = graphs.downstream(graph, [index])
+    stacks = {node.stack for at, node in enumerate(graph.nodes) if at not in later and at not in sums and node.order}
+    places = {span for stack in stacks for span in evidence.stack(stack).frames}
+    around = set(evidence.stack(graph.nodes[index].stack).frames)
+    origins = {id(node) for node in flow.carriers if isinstance(node, ast.Call) and not _has_carrier(node, flow)}
+    return not any(
+        (node := source.node_at(span)) in flow.carriers and id(node) not in origins for span in places - around
+    )
+
+
+def _has_carrier(node: ast.AST, flow: Flow) -> bool:
+    return any(child in flow.carriers for child in ast.iter_child_nodes(node))

@@ -1,0 +1,43 @@
+"""Whether anything made use of a gradient."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from gradscope.diagnose.evidence import Evidence
+from gradscope.diagnose.source import called_name
+from gradscope.record.places import StackId
+from gradscope.record.training import Event
+
+ALIASING = {
+    "detach", "data", "view", "view_as", "reshape", "flatten", "ravel", "t", "T", "squeeze", "unsqueeze", "cpu", "to",
+    "float", "contiguous", "numpy",
+}  # fmt: skip
+
+
+def keeps_reference(evidence: Evidence, stack: StackId) -> bool:
+    """Whether the code that fetched `.grad` here may hold on to it, and did not just compute with it."""
+    source = evidence.source
+    node: ast.AST | None = source.node_at(evidence.span(stack))
+    if node is None or evidence.stack(stack).library:
+        return not evidence.stack(stack).library.startswith("torch.")
+    parent = source.parent(node)
+    while isinstance(parent, ast.Attribute) and parent.attr in ALIASING:
+        node = call if isinstance(call := source.parent(parent), ast.Call) and call.func is parent else parent
+        parent = source.parent(node)
+    if isinstance(parent, ast.Call):
+        return not (ast.unparse(parent.func).startswith("torch.") or called_name(parent).endswith("_"))
+    consumers = (ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Compare, ast.AugAssign, ast.FormattedValue)
+    return not isinstance(parent, consumers) and not isinstance(node, ast.AugAssign)
+
+
+def is_use(evidence: Evidence, event: Event) -> bool:
+    if event.kind == "fetch":
+        return keeps_reference(evidence, event.stack)
+    within = evidence.stack(event.stack).within
+    return event.kind == "step" or "scaler" in within or (event.kind == "read" and "clipping" not in within)
+
+
+def any_use(evidence: Evidence, events: Iterable[Event]) -> bool:
+    return any(is_use(evidence, event) for event in events)
