@@ -77,7 +77,7 @@ class Dataflow:
         if not targets and inputs and result is inputs[0]:
             return
         first = session.values.get(inputs[0]) if inputs else None
-        aliasing = bool(inputs and outputs) and not targets and _aliases(operation, outputs[0])
+        aliasing = bool(inputs and outputs) and not targets and _aliases(operation, inputs[0], outputs[0])
         marks, tracked = 0, []
         for tensor in inputs:
             value = session.values.get(tensor)
@@ -176,5 +176,7 @@ class Dataflow:
         self._session.record.crossings.append(crossing)
 
 
-def _aliases(operation: Operation, output: Tensor) -> bool:
+def _aliases(operation: Operation, source: Tensor, output: Tensor) -> bool:
+    if output.is_inference():  # views of these do not know their base
+        return internals.storage_of(output) == internals.storage_of(source) != 0
     return operation.cut in ("detach", "data") or internals.base_of(output) is not None

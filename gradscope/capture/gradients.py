@@ -28,6 +28,7 @@ class Gradients:
         self._session = session
         self._histories = session.histories
         self._kept: dict[object, KeptGradient] = {}
+        self._last_use: dict[object, tuple[int, int]] = {}
         self.pending: set[Leaf] = set()  # filled by backward since the last step
         self.have_history = False  # some `.grad` is itself part of a graph
         self.mark = 0  # of the latest backward call that built no graph of its own
@@ -187,7 +188,9 @@ class Gradients:
         if kept.parameter == leaf.id:
             kept.count += 1
             kept.takes = dict(leaf.takes)
-            kept.overwrites = leaf.generation
+            lineage, generation = self._last_use.get(key, (-1, -1))
+            kept.generations = 1 if lineage != leaf.lineage else kept.generations + (generation != leaf.generation)
+            self._last_use[key] = leaf.lineage, leaf.generation
             kept.references_grew |= leaf.references[1] >= leaf.references[0] + 2
 
 

@@ -113,6 +113,9 @@ class Optimizers:
             session.thread.stepping = None
             loss = closure(*inner_args, **inner_kwargs)
             session.thread.stepping = tracked.id
+            for leaf in session.gradients.pending:  # a step may call its closure many times, as LBFGS does
+                if tracked.site is not None and tracked.id in leaf.facts.optimizers:
+                    session.histories.note(leaf, "read", tracked.site)
             if was_away:
                 session.presence.leave("step")
             return loss

@@ -150,7 +150,7 @@ class KeptGradient(Struct, omit_defaults=True):
     times: int = 1  # how many of the operation's arguments it was
     alias: StackId | None = None  # where the alias was taken, when the use was of an alias older than the overwrite
     takes: dict[StackId, int] = {}  # how often each line fetched this tensor
-    overwrites: int = 0
+    generations: int = 0  # after how many overwrites of one tensor this line read it
     references_grew: bool = False  # from one clearing to the next
     count: int = 0
 

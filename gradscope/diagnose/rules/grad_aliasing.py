@@ -44,7 +44,7 @@ def _stale_take(evidence: Evidence, kept: KeptGradient) -> StackId | None:
             return None
         taken = takes[0]
     # Taken once and read after every backward call, it serves as a live view.
-    live_view = kept.takes.get(taken, 1) == 1 and kept.count >= LIVE_VIEW_USES and kept.times == 1
+    live_view = kept.takes.get(taken, 1) == 1 and kept.generations >= LIVE_VIEW_USES and kept.times == 1
     return None if live_view else taken
 
 
