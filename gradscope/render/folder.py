@@ -84,6 +84,8 @@ def _iteration_views(report: Report) -> list[View]:
         return []
     record = report.records[index]
     overview = Overview(record, kept_iterations(record)[-1])
+    if not overview.steps:
+        return []
     views = [View(overview.picture(), index, LAST_ITERATION)]
     modules = overview.modules()
     if modules and len(overview.steps) <= _MOST_STEPS_TO_REFOLD:

@@ -57,15 +57,17 @@ def excerpt_lines(excerpt: Excerpt, sources: Sources, gutter: int, width: int, c
 
 
 def _window(line: MarkedLine, dedent: int, room: int) -> tuple[str, int]:
-    """The part of a line that fits and shows where the mark starts, and how many cells it moved left."""
+    """The part of a line that fits, with as much of the mark as can be, and how many cells it moved left."""
     text = line.text[dedent:]
     if cell_len(text) > room:
         text = text.lstrip(" ")
     if cell_len(text) > room:
         start = len(line.before) - (len(line.text) - len(text))
-        tail = cell_len(line.marked) + min(cell_len(line.after), 2 * len(_ELLIPSIS))
-        if start > len(_ELLIPSIS) and cell_len(text[:start]) + min(tail, room // 2) > room:
-            context = max(room - tail - len(_ELLIPSIS), room // 4)
+        tail = cell_len(line.marked) + min(cell_len(line.after), len(_ELLIPSIS))
+        if tail > room - len(_ELLIPSIS):
+            tail = room * 3 // 4
+        if cell_len(text[:start]) + tail > room:
+            context = room - tail - len(_ELLIPSIS)
             cut = max(0, start - context)
             while cell_len(text[cut:start]) > context:
                 cut += 1

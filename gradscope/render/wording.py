@@ -36,8 +36,19 @@ def counted(count: int, noun: str) -> str:
 
 
 def some_of(names: list[str], limit: int) -> str:
-    shown = ", ".join(names[:limit])
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+    if len(names) <= limit + 1:  # "and 1 more" would save nothing
+        return ", ".join(names)
+    return f"{', '.join(names[:limit])} and {len(names) - limit:,} more"
+
+
+def range_text(first: str, last: str) -> str:
+    """Such as "iterations 2 to 18"."""
+    if first == last:
+        return first
+    noun, _, start = first.partition(" ")
+    if noun == "iteration" and last.startswith(noun):
+        return f"iterations {start} to{last.removeprefix(noun)}"
+    return f"{first} to {last}"
 
 
 def shape_text(shape: Shape | None) -> str:

@@ -41,7 +41,7 @@ def test_a_nan_spreads_through_the_folded_layers_after_its_birthplace():
     before, after = (box for box in picture_of(record, story).boxes if box.folded)
     assert before.lines[0].startswith("model.embed to layers.3")
     assert not before.marks
-    assert after.lines[0].startswith("model.layers.6 to layers.11")
+    assert after.lines[0].startswith("model.layers.6 to head")
     assert "spread" in after.marks
 
 
@@ -63,7 +63,7 @@ def test_the_survivors_of_many_iterations_share_a_few_frames():
     graph = builder.backward(builder.loss(total), 100)
     picture = picture_of(builder.record, Story(graph, 100, survivors))
     labels = [path[-1].label for path in picture.groups()]
-    assert labels == ["iteration 1", "iteration 2 to iteration 98", "iteration 99", "iteration 100"]
+    assert labels == ["iteration 1", "iterations 2 to 98", "iteration 99", "iteration 100"]
 
 
 @pytest.mark.parametrize("kind", ["write", "cut", "unused", "holder"])

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 import graphviz
 
-from gradscope.render.graphs.picture import MARK_STYLES, Arrow, ArrowKind, Box, Group, MarkKind, Picture
+from gradscope.render.graphs.picture import MARK_STYLES, Arrow, ArrowKind, Box, Group, Picture
 from gradscope.render.wording import counted, printable, shorten
 
-_SANS, _MONO = "Helvetica", "Courier"
+# Fonts of equal widths, so that a picture that was measured on one system fits its boxes on another.
+_SANS = "Helvetica,Arial,Liberation Sans,sans-serif"
+_MONO = "Menlo,DejaVu Sans Mono,Liberation Mono,Courier New,monospace"
 _INK, _MUTED, _LINE, _RED = "#0f172a", "#55657a", "#94a3b8", "#dc2626"
-_BOX_COLUMNS, _TITLE_COLUMNS = 52, 78
+_BOX_COLUMNS, _TITLE_COLUMNS = 52, 70
 _MANY_BOXES = 80
 # Graphviz places a hidden node wherever an arrow passes a row of boxes, and its time grows steeply with them.
 _MOST_ROWS_PASSED = 900
@@ -43,7 +45,7 @@ def dot_source(picture: Picture) -> str:
     dot.attr(labelloc="t", labeljust="l", newrank="true", label=_heading(picture))
     if len(picture.boxes) > _MANY_BOXES:
         dot.attr(nslimit="2", mclimit="0.3")
-    dot.attr("node", shape="box", style="rounded,filled", fillcolor="white", color=_LINE, margin="0.11,0.05")
+    dot.attr("node", shape="box", style="rounded,filled", fillcolor="white", color=_LINE, margin="0.12,0.06")
     dot.attr("node", fontname=_SANS, fontsize="11", fontcolor=_INK, height="0.3")
     dot.attr("edge", color=_LINE, arrowsize="0.65", fontname=_SANS, fontsize="10")
 
@@ -113,7 +115,7 @@ def _group_attributes(path: tuple[Group, ...], index: int) -> dict[str, str]:
 
 
 def _box_attributes(box: Box, index: int) -> dict[str, str]:
-    rows = [row for kind in box.mark_kinds for row in _mark_rows(kind, box.marks[kind])]
+    rows = _mark_rows(box)
     repeats = f"\u00d7{box.repeats:,}" if box.repeats > 1 else ""
     heading = [
         _text(shorten(box.title, _BOX_COLUMNS), bold=True),
@@ -122,8 +124,8 @@ def _box_attributes(box: Box, index: int) -> dict[str, str]:
     ]
     rows.append("".join(heading))
     if box.code:
-        rows.append(_text(shorten(box.code, _BOX_COLUMNS), size=10.5, face=_MONO))
-    rows += [_text(shorten(line, _BOX_COLUMNS + 8), _MUTED, 10) for line in box.lines]
+        rows.append(_text(shorten(box.code, _BOX_COLUMNS), face=_MONO))
+    rows += [_small(shorten(line, _BOX_COLUMNS + 8)) for line in box.lines]
 
     classes = [*box.mark_kinds, *(["survivor"] * box.survivor), *(["folded"] * box.folded)]
     attributes = {"id": f"b{index}", "label": _table([[row] for row in rows if row]), "class": " ".join(classes)}
@@ -139,18 +141,26 @@ def _box_attributes(box: Box, index: int) -> dict[str, str]:
     return attributes
 
 
-def _mark_rows(kind: MarkKind, label: str) -> list[str]:
-    style = MARK_STYLES[kind]
-    tag = _text(f"{style.symbol} {style.word.upper()}", style.colour, bold=True)
-    rows = _prose(label, _BOX_COLUMNS, style.colour, 11)
-    if len(rows) == 1 and len(label) + len(style.word) < _BOX_COLUMNS - 8:
-        return [f"{tag}  {rows[0]}"]
-    return [tag, *rows]
+def _mark_rows(box: Box) -> list[str]:
+    rows: list[str] = []
+    bare: list[str] = []
+    for kind in box.mark_kinds:
+        style = MARK_STYLES[kind]
+        tag = _text(f"{style.symbol} {style.word.upper()}  ", style.colour, bold=True)
+        label = box.marks[kind].removeprefix(f"{style.word} ")
+        prose = _prose(label, _BOX_COLUMNS, style.colour, 11)
+        if not prose:
+            bare.append(tag)
+        elif len(label) + len(style.word) < _BOX_COLUMNS - 8:
+            rows.append(tag + prose[0])
+        else:
+            rows += [tag, *prose]
+    return [*rows, "".join(bare)]
 
 
 def _heading(picture: Picture) -> str:
-    rows = _prose(picture.title, _TITLE_COLUMNS, _INK, 14, bold=True)
-    rows += [_text(remark, _MUTED, 10.5) for remark in picture.remarks]
+    rows = _prose(picture.title, _TITLE_COLUMNS, _INK, 15, bold=True)
+    rows += [_text(remark, _MUTED) for remark in picture.remarks]
     return _table([[row] for row in rows])
 
 
@@ -171,13 +181,13 @@ def _legend(picture: Picture) -> str:
         for kind, style in MARK_STYLES.items()
         if kind in used
     ]
-    cells = [[_text(symbol, colour, 10), _text(f" {text}    ", _MUTED, 10)] for symbol, colour, text in marks + entries]
+    cells = [[_text(symbol, colour, 10), _small(f" {text}    ")] for symbol, colour, text in marks + entries]
     half = (len(cells) + 1) // 2
     rows = [[cell for entry in cells[row::half] for cell in entry] for row in range(half)]
     return _table([[" "], *rows])
 
 
-def _prose(text: str, columns: int, colour: str, size: float, *, bold: bool = False) -> list[str]:
+def _prose(text: str, columns: int, colour: str, size: int, *, bold: bool = False) -> list[str]:
     """A label in rows, with the names that stand in backticks set as code."""
     rows = []
     is_name = False
@@ -190,12 +200,18 @@ def _prose(text: str, columns: int, colour: str, size: float, *, bold: bool = Fa
     return rows
 
 
-def _text(text: str, colour: str = _INK, size: float = 11, *, bold: bool = False, face: str = _SANS) -> str:
+def _small(text: str) -> str:
+    # Graphviz rounds each glyph to whole pixels, which makes small text a little narrower than browsers draw it.
+    return _text(text + " " * (len(text) // 12), _MUTED, 10)
+
+
+def _text(text: str, colour: str = _INK, size: int = 11, *, bold: bool = False, face: str = _SANS) -> str:
     if not text:
         return ""
     # Graphviz expands escapes such as \N in HTML labels too.
     escaped = html.escape(printable(text)).replace("\\", "\\\\")
-    return f'<font face="{face}" color="{colour}" point-size="{size}">{f"<b>{escaped}</b>" if bold else escaped}</font>'
+    weighted = f"<b>{escaped}</b>" if bold else escaped
+    return f'<font face="{face}" color="{colour}" point-size="{size}">{weighted}</font>'
 
 
 def _table(rows: list[list[str]]) -> str:

@@ -19,8 +19,6 @@ _CHILD = Path(__file__).with_name("bundled_dot.py")
 _SVG = re.compile(rb"<svg\b.*?</svg>", re.DOTALL)
 # Graphviz's comments and tooltips hold only our internal names.
 _CLUTTER = re.compile(rb"<!--.*?-->\n?|<title>.*?</title>\n?", re.DOTALL)
-# Courier is thin and often missing; these have its widths.
-_MONOSPACE = b"font-family=\"Menlo,'DejaVu Sans Mono','Liberation Mono','Courier New',monospace\""
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,4 @@ def _command() -> list[str] | None:
 
 
 def _svgs(output: bytes) -> list[bytes]:
-    return [
-        _CLUTTER.sub(b"", svg).replace(b'font-family="Courier,monospace"', _MONOSPACE) + b"\n"
-        for svg in _SVG.findall(output)
-    ]
+    return [_CLUTTER.sub(b"", svg) + b"\n" for svg in _SVG.findall(output)]

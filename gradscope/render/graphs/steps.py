@@ -12,6 +12,7 @@ from gradscope.record.model import Record
 from gradscope.render.graphs.calls import Call, Tally, group_calls
 from gradscope.render.graphs.modules import is_within, module_groups
 from gradscope.render.graphs.picture import Group
+from gradscope.render.wording import range_text
 
 _MOST_UNROLLED = 3  # a line that runs more often in one module is a loop
 # All the operations of a library's module have one call stack, so there five views need not be a loop.
@@ -94,5 +95,5 @@ def _content(record: Record, calls: list[Call], lines: list[list[int]]) -> Hasha
 
 def _survivor_group(calls: list[Call], iteration: int) -> Group:
     ages = {call.face.age for call in calls}
-    ends = dict.fromkeys(iteration - age for age in (max(ages), min(ages)))
-    return Group(" to ".join(f"iteration {end}" if end > 0 else "before the loop" for end in ends), "survivor")
+    ends = (f"iteration {iteration - age}" if age < iteration else "before the loop" for age in (max(ages), min(ages)))
+    return Group(range_text(*ends), "survivor")

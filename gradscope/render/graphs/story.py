@@ -12,7 +12,7 @@ from gradscope.render.graphs.calls import Call, Tally, group_calls
 from gradscope.render.graphs.folding import Cell, fold
 from gradscope.render.graphs.labels import Labeller
 from gradscope.render.graphs.picture import Arrow, ArrowKind, Box, Group, Picture
-from gradscope.render.wording import counted
+from gradscope.render.wording import bytes_text, counted, range_text
 
 MOST_BOXES = 60
 _TARGET_BOXES = 25
@@ -43,6 +43,8 @@ def story_picture(record: Record, finding: Finding, story: Story) -> Picture:
     for cell in cells:
         tally = Tally.of([calls[index] for index in cell.calls], story.graph)
         box = labeller.operation(tally) if len(cell.calls) == 1 else labeller.fold(tally)
+        if tally.saved_bytes and any(aside.kind == "holder" for aside in asides):
+            box.lines.append(f"holds {bytes_text(tally.saved_bytes)}")
         box.groups = (Group(str(cell.side), "survivor"),) if cell.side else current
         boxes.append(box)
     cell_of = {call: index for index, cell in enumerate(cells) for call in cell.calls}
@@ -58,7 +60,10 @@ def story_picture(record: Record, finding: Finding, story: Story) -> Picture:
         for source in cell.inputs
     ]
     for aside in asides:
-        _add_aside(picture, aside, None if aside.node is None else box_of[aside.node], labeller)
+        # What is missing from the graph as a whole is missing from its root.
+        missed = story.graph.roots[-1] if story.graph.roots and aside.kind == "unused" else None
+        target = missed if aside.node is None else aside.node
+        _add_aside(picture, aside, None if target is None else box_of[target], labeller)
     if len(story.asides) > len(asides):
         picture.remarks.append(f"Left out: {counted(len(story.asides) - len(asides), 'more place')} of this kind.")
     if story.graph.truncated:
@@ -75,10 +80,11 @@ def _spans_iterations(story: Story) -> bool:
 
 
 def _leading(highlights: Iterable[Highlight]) -> list[Highlight]:
-    """The first few and the last of each kind. The others only mark the box that they fall into."""
+    """The first few and the last of each kind. The others, and a NaN's spread, only mark the box they fall into."""
     by_kind: dict[str, list[Highlight]] = {}
     for highlight in highlights:
-        by_kind.setdefault(highlight.kind, []).append(highlight)
+        if highlight.kind != "spread" or highlight.label:
+            by_kind.setdefault(highlight.kind, []).append(highlight)
     return [
         highlight
         for alike in by_kind.values()
@@ -92,7 +98,7 @@ def _survivor_groups(story: Story) -> dict[int, str]:
     if len(orders) <= _MOST_SURVIVOR_GROUPS:
         return story.survivors
     middle = sorted(orders, key=orders.__getitem__)[1:-1]
-    merged = dict.fromkeys(middle, f"{middle[0]} to {middle[-1]}")
+    merged = dict.fromkeys(middle, range_text(middle[0], middle[-1]))
     return {node: merged.get(label, label) for node, label in story.survivors.items()}
 
 

@@ -12,7 +12,7 @@ import jinja2
 
 from gradscope.findings import Report
 from gradscope.render import wording
-from gradscope.render.graphs.picture import Group, Picture
+from gradscope.render.graphs.picture import MARK_STYLES, Group, Picture
 from gradscope.render.page import plots
 from gradscope.render.page.tables import LineTable, box_data, parameter_rows
 from gradscope.render.sources import Sources, excerpts
@@ -69,9 +69,18 @@ def _view_data(report: Report, view: View, svg: str, lines: LineTable) -> dict[s
         "finding": view.finding,
         "module": view.module,
         "svg": svg,
+        "focus": _focus(view.picture),
         "boxes": [box_data(box, record, view.record, lines) for box in view.picture.boxes],
         "groups": [_group_data(path) for path in view.picture.groups()],
     }
+
+
+def _focus(picture: Picture) -> int | None:
+    """The box to bring into view when the picture is too tall to be shown whole."""
+    marked = (
+        index for kind in MARK_STYLES for index, box in enumerate(picture.boxes) if kind in box.marks.keys() - {"root"}
+    )
+    return next(marked, None)
 
 
 def _group_data(path: tuple[Group, ...]) -> dict[str, str] | None:

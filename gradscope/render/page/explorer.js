@@ -47,6 +47,7 @@ class Explorer {
     this.listSource();
     this.clear();
     this.viewport.fit(Viewport.LEAST_READABLE_SCALE);
+    if (view.focus !== null) this.viewport.reveal(byId(`b${view.focus}`));
   }
 
   showFinding(card) {

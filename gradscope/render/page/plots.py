@@ -47,7 +47,7 @@ def plots(samples: Sequence[Sample], findings: Sequence[Finding]) -> list[Plot]:
             norms.setdefault(module, []).append((sample.iteration, norm))
     title = "Gradient norm by module"
     if len(norms) > _MOST_SERIES:
-        title += f" ({_MOST_SERIES} of {len(norms):,}, largest to smallest)"
+        title = f"Gradient norm, {_MOST_SERIES} of {len(norms):,} modules"
     axes = _Axes(samples[0].iteration, samples[-1].iteration, findings)
     drawn = [
         axes.plot("Live nodes", {"": live}, _number, from_zero=True),
@@ -95,7 +95,7 @@ class _Axes:
         gaps = {round(self._x(at)) for points in lines.values() for at, value in points if value is None}
         return Plot(
             title,
-            "log scale" if logarithmic else _change(values, text),
+            "log scale" if logarithmic else _change([value for points in lines.values() for _, value in points], text),
             [Series(name, self._path(points, y)) for name, points in lines.items()],
             [(self._x(iteration), f"{iteration:,}") for iteration in iterations],
             [(y(value), text(value)) for value in (low, middle, high)],
@@ -144,8 +144,9 @@ def _spread(norms: dict[str, _Points]) -> dict[str, _Points]:
     return {name: norms[name] for name in chosen}
 
 
-def _change(values: list[float], text: Callable[[float], str]) -> str:
-    return f"{text(values[0])} → {text(values[-1])}" if len(set(values)) > 1 else text(values[0])
+def _change(values: list[float | None], text: Callable[[float], str]) -> str:
+    ends = ("✕" if value is None else text(value) for value in (values[0], values[-1]))
+    return " → ".join(dict.fromkeys(ends))
 
 
 def _number(value: float) -> str:

@@ -101,7 +101,7 @@ def box_data(box: Box, record: Record, record_index: int, lines: LineTable) -> d
             ("operations", some_of(operations, _MOST_ROWS_OF_A_BOX) if box.folded else ""),
             ("module", box.closed.module if box.closed else some_of(modules, 3)),
             ("parameters", _rows([f"{parameter.name} {shape_text(parameter.shape)}" for parameter in parameters])),
-            ("saved tensors", _rows(saved_rows(tally)) or "none"),
+            ("saved tensors", _rows(saved_rows(tally)) or "none held"),
             ("saved in all", bytes_text(tally.saved_bytes) if len(tally.saved) > 1 else ""),
         ]
     return {
