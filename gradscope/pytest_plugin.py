@@ -38,56 +38,64 @@ class _Judge:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._diagnosis = ""
+        self._ignored: tuple[str, ...] = ()
+        self._noted: BaseException | None = None
+        self._verdict: BaseException | None = None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
         from gradscope.watching import Watching
 
-        self._diagnosis = ""
         self._watching = Watching(settings=self._settings)
         self._watching.start()
         try:
             return (yield)
         finally:
             self._watching.stop()
+            self._ignored, self._noted, self._verdict = (), None, None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         from gradscope.capture.tracebacks import hide_own_frames
 
-        ignored = _ignored_codes(item)
+        self._ignored = _ignored_codes(item)
         try:
             result = yield
         except Exception as error:
-            self._watching.note_ending(error)
+            self._note(error)
             hide_own_frames(error)
-            self._diagnose(item, ignored)
             raise
-        self._diagnose(item, ignored)
-        if self._diagnosis:
-            pytest.fail(self._diagnosis, pytrace=False)
+        if diagnosis := self._diagnose(item):
+            self._verdict = pytest.fail.Exception(diagnosis, pytrace=False)
+            raise self._verdict
         return result
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
-        said = call.excinfo is not None and str(call.excinfo.value) == self._diagnosis
-        if self._diagnosis and call.when == "call" and not said and hasattr(report.longrepr, "addsection"):
-            report.longrepr.addsection("gradscope", self._diagnosis)
+        error = call.excinfo.value if call.excinfo else None
+        if error is not None and error is not self._verdict and call.when != "teardown" and report.failed:
+            self._note(error)  # errors of fixtures and of unittest's tests do not pass through the hook above
+            if hasattr(report.longrepr, "addsection") and (diagnosis := self._diagnose(item)):
+                report.longrepr.addsection("gradscope", diagnosis)
         return report
 
-    def _diagnose(self, item: pytest.Item, ignored: tuple[str, ...]) -> None:
+    def _note(self, error: BaseException) -> None:
+        if error is not self._noted:
+            self._noted = error
+            self._watching.note_ending(error)
+
+    def _diagnose(self, item: pytest.Item) -> str:
+        """Empty if there is no error and no warning."""
         from gradscope.render.terminal import report_text
         from gradscope.reporting import build_report, has_finding
 
         record = self._watching.snapshot()
-        record.process.ignore += ignored
-        report = build_report([record], 0)
-        if has_finding(report, "warning"):
-            self._diagnosis = report_text(report)
+        record.process.ignore += self._ignored
+        report = build_report([record], int(self._noted is not None))
         for fault in report.faults:
             item.warn(pytest.PytestWarning(f"gradscope saw only part of this test: {fault}"))
+        return report_text(report) if has_finding(report, "warning") else ""
 
 
 def _ignored_codes(item: pytest.Item) -> tuple[str, ...]:

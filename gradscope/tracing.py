@@ -82,10 +82,11 @@ class Tracing:
 
     def note_ending(self, error: BaseException) -> None:
         # `except Exception: sys.exit(1)`, as in torch.multiprocessing.spawn, ends a program with the caught error.
-        cause = (error.__context__ if error.code else None) if isinstance(error, SystemExit) else error
-        if self._tracer and cause is not None:
+        if isinstance(error, SystemExit) and error.code and error.__context__ is not None:
+            error = error.__context__
+        if self._tracer:
             with self.containing_faults():
-                self._tracer.note_exception(cause)
+                self._tracer.note_exception(error)
 
     def snapshot(self) -> Record:
         record = Record()

@@ -7,22 +7,21 @@ from xml.etree import ElementTree
 import pytest
 
 SCRIPT = """
-    import atexit, msgspec, threading
+    import atexit, msgspec
     import torch
 
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     total = 0
 
-    def twice():
-        loss = model(torch.ones(2)).square().sum()
+    def at_the_end():
+        optimizer.zero_grad()
+        loss = model(torch.ones(2)).mul(0).sqrt().sum()
         loss.backward()
-        try:
-            loss.backward()
-        except RuntimeError:
-            print(msgspec.OWNER)
+        optimizer.step()
+        print(msgspec.OWNER)
 
-    atexit.register(twice)
+    atexit.register(at_the_end)
     while True:
         optimizer.zero_grad()
         loss = model(torch.ones(2)).square().sum()
@@ -60,12 +59,12 @@ def test_the_script_stops_after_its_iterations_and_the_gate_fails(module_project
     assert traced.returncode == 3
     report = module_project.report()
     assert (report["exit_status"], report["silenced"], report["incomplete"]) == (0, 1, False)
-    assert [finding["code"] for finding in report["findings"]] == ["double-backward"]
+    assert [finding["code"] for finding in report["findings"]] == ["nonfinite"]
 
 
 def test_report_repeats_what_trace_printed(read, traced):
     assert read("report") == traced.stderr
-    assert "loss.backward()" in traced.stderr
+    assert ".sqrt()" in traced.stderr
 
 
 def test_report_formats(read, module_project):
@@ -84,7 +83,7 @@ def test_graph(read, module_project):
 
 
 def test_why(read, module_project):
-    assert "SGD" in read("why", "model.0.weight")
+    assert "steps" in read("why", "model.0.weight")
     unknown = module_project.gradscope("why", "model.0.wieght")
     assert unknown.returncode == 2
     assert "model.0.weight" in unknown.stderr

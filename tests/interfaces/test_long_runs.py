@@ -2,8 +2,10 @@
 
 import json
 import os
+import select
 import signal
 import struct
+import time
 
 import pyte
 import pytest
@@ -95,8 +97,15 @@ for _ in train(tqdm(itertools.count(), desc="epoch")): time.sleep(0.005)
     os.close(theirs)
     screen = pyte.Screen(100, 24)
     stream = pyte.ByteStream(screen)
-    while not screen.display[-1].rstrip().endswith("live nodes, 1 finding"):
-        stream.feed(os.read(ours, 4096))
+
+    def watch_until(text):
+        give_up = time.monotonic() + 60
+        while not any(text in row for row in screen.display):
+            assert time.monotonic() < give_up, "\n".join(screen.display)
+            if select.select([ours], [], [], 1)[0]:
+                stream.feed(os.read(ours, 4096))
+
+    watch_until("live nodes, 1 finding")
     rows = [row.rstrip() for row in screen.display if row.strip() and not row.startswith("  ")]
     assert rows[0] == "kept"
     assert rows[1].startswith("gradscope: warning[graph-growth]")
@@ -104,8 +113,7 @@ for _ in train(tqdm(itertools.count(), desc="epoch")): time.sleep(0.005)
     assert rows[3].startswith("gradscope: iteration ")
 
     process.terminate()
-    while not any("report.html" in row for row in screen.display):
-        stream.feed(os.read(ours, 4096))
+    watch_until("report.html")
     project.wait(process)
     os.close(ours)
     assert not any(row.startswith("gradscope: iteration ") for row in screen.display)

@@ -9,8 +9,11 @@ from gradscope.errors import GradscopeError
 from gradscope.session import start
 from gradscope.session.plan import Plan
 
-SETUP = "import torch\nweight = torch.ones(2, requires_grad=True)\nstate = torch.ones(2)"
-STEP = "state = state * weight\nstate.sum().backward()"
+SETUP = """import torch
+weight = torch.ones(2, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.1)
+state = torch.ones(2)"""
+STEP = "optimizer.zero_grad()\nstate = state * weight\nstate.sum().backward()\noptimizer.step()"
 
 
 def shown(cell, kind):
@@ -39,9 +42,9 @@ def test_the_extension_explains_the_cell_that_fails(project, monkeypatch):
         assert cell.outputs[0].ename == "RuntimeError"
         assert "gradscope/capture" not in "".join(cell.outputs[0].traceback)
         assert shown(cell, "text/plain").count("error[") == 1
-        assert "error[stale-graph]" in shown(cell, "text/plain")
-        assert "survivor" in shown(cell, "image/svg+xml")
-    assert "In[" in shown(second, "text/plain")
+    assert "error[stale-graph]" in shown(second, "text/plain")
+    assert "In[3]:2" in shown(second, "text/plain")
+    assert "survivor" in shown(second, "image/svg+xml")
     assert "<svg" in shown(drawn, "image/svg+xml")
     for cell in (unrelated, unwatched):
         assert [output.output_type for output in cell.outputs] == ["error"]
