@@ -50,11 +50,11 @@ class Dataflow:
             else:
                 stamp = node.metadata.get(STAMP_KEY)
                 if type(stamp) is Stamp and stamp.moment is not moment:
-                    self._note_crossing(stamp, site, tensor, False)
+                    self._note_crossing(stamp, site, tensor, tensors)
                 if session.gradients.have_history:
                     session.gradients.note_possible_use(tensor, site, tensors)
         if replaced is not None and replaced.moment is not moment:
-            self._note_crossing(replaced, site, output, True)
+            self._note_crossing(replaced, site, output, None)
         if marks:
             self._note_constants(operation, marks, output)
         if site.made >= site.check_at:
@@ -162,17 +162,20 @@ class Dataflow:
             operands = (stamp_of(child) for child, _ in output.grad_fn.next_functions)
             self._session.marks.note_sum(marks, {operand.order for operand in operands if operand})
 
-    def _note_crossing(self, stamp: Stamp, site: Site, tensor: Tensor, in_place: bool) -> None:
+    def _note_crossing(self, stamp: Stamp, site: Site, tensor: Tensor, operands: list[Tensor] | None) -> None:
+        """Without `operands`, the tensor was the target of a write."""
         key = stamp.site.id, site.id
         if key in self._crossed or len(self._crossed) >= MOST_CROSSINGS:
             return
         self._crossed.add(key)
-        crossing = Crossing(*key, in_place=in_place, declared=isinstance(tensor, Parameter))
+        crossing = Crossing(*key, declared=isinstance(tensor, Parameter))
         if len(self._crossed) <= MOST_NAMED_CROSSINGS:
-            base = internals.base_of(tensor)
-            wanted = [tensor] if base is None or not in_place else [tensor, base]
+            if operands is None:
+                wanted = [one for one in (tensor, internals.base_of(tensor)) if one is not None]
+            else:  # one call may have made several, such as an LSTM's two states
+                wanted = [one for one in operands[:64] if (old := stamp_of(one.grad_fn)) and old.order == stamp.order]
             names = names_of(wanted, self._session.user.frames(sys._getframe()))
-            crossing.names = tuple(name for one in wanted for name in names[id(one)])
+            crossing.names = tuple(dict.fromkeys(name for one in wanted for name in names[id(one)]))
         self._session.record.crossings.append(crossing)
 
 

@@ -152,6 +152,7 @@ class Engine:
             summary = self._summaries[site.id] = CallSummary(current.call)
             session.record.calls.append(summary)
         summary.count += 1
+        summary.order = session.clock.order
         seen = self._marks_seen.get(site.id, 0)
         if current.marks & ~seen:
             summary.marks.update(bits(current.marks))

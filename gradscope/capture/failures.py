@@ -75,7 +75,7 @@ class Failures:
         """torch checks the arguments of a backward call first. They are still in its frame."""
         calls = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
         frame = next((entry.tb_frame for entry in reversed(entries) if entry.tb_frame.f_code in calls), None)
-        if frame is None:
+        if frame is None or any(entry.tb_frame.f_code.co_name == internals.ENGINE_SEAM for entry in entries):
             return
         kind: Any = frame.f_code.co_name
         frames = None if site else self._user_frames(entries)
@@ -123,7 +123,9 @@ class Failures:
         with internals.unobserved():
             if home.startswith("torch.") and not session.user.owns(frame):
                 op, local = f"{home}.{frame.f_code.co_name}", variables_of(frame)
-                operands = [one for one in tensors_in(local.values(), []) if one.requires_grad]
+                operands = [
+                    one for one in tensors_in(local.values(), []) if internals.is_plain(one) and one.requires_grad
+                ]
             elif "NoneType" in str(error) and (tensor := self._tensor_without_gradient(entries)) is not None:
                 op, local, operands = "grad", {}, [tensor]
             else:

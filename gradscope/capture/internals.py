@@ -51,10 +51,14 @@ def is_transformed() -> bool:
     return _C._functorch.peek_interpreter_stack() is not None
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
 def readable(tensor: Tensor) -> Tensor | None:
     """The dense values that this process holds of a tensor, without history; None when there are none to read."""
     tensor = getattr(tensor, "_local_tensor", tensor)
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
+    if not is_plain(tensor) or tensor.is_meta or tensor.is_nested:
         return None
     if _C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor):
         return None

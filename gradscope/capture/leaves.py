@@ -59,8 +59,10 @@ class Leaves:
     def place(self, tensor: Tensor, place: Place) -> None:
         leaf = self.of(tensor)
         if leaf.id not in self._placed:
-            self._placed.add(leaf.id)
+            if not place.provisional:
+                self._placed.add(leaf.id)
             facts = leaf.facts
+            facts.model = place.model
             facts.name, facts.unregistered, facts.in_library = place.name, place.unregistered, place.in_library
 
     def note_use(self, leaf: Leaf, site: Site) -> None:
@@ -114,7 +116,9 @@ class Leaves:
             session.gradients.forget(leaf)
         else:
             born = value.site.id if value.site else None
-            facts = training.Parameter("", shape, born, value.order, declared=declared, trainable=tensor.requires_grad)
+            facts = training.Parameter(
+                "", shape, "", born, value.order, declared=declared, trainable=tensor.requires_grad
+            )
             leaf = Leaf(len(session.record.parameters), facts, value, session.histories.start)
             session.record.parameters.append(facts)
             session.histories.leaves.append(leaf)

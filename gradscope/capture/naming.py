@@ -30,6 +30,8 @@ class Place:
     name: str
     unregistered: str = ""
     in_library: bool = False
+    model: str = ""  # the name of the outermost module
+    provisional: bool = False  # found inside a constructor, before the user has named the object
 
 
 class Naming:
@@ -40,7 +42,7 @@ class Naming:
 
     def of_module(self, module: Module, frame: FrameType) -> str:
         place = self._place_of(module)
-        if place is None:
+        if place is None or place.provisional:
             running = running_modules(frame)
             if len(running) == 1 and not internals.members(module):
                 return type(module).__name__  # such as a loss, which scripts often make anew for each call
@@ -48,7 +50,7 @@ class Naming:
                 self.survey(frame)
                 for outer in running[::-1]:
                     if self._place_of(outer) is None:
-                        self._adopt(outer, Place(type(outer).__name__))
+                        self._adopt(outer, Place(type(outer).__name__, model=type(outer).__name__))
             place = self._place_of(module)
         return place.name if place else type(module).__name__
 
@@ -71,7 +73,9 @@ class Naming:
         for name, module in found:
             if id(module) not in inner:
                 text = type(module).__name__ if name.text in ("self", "cls") else name.text
-                self._adopt(module, self._place_of(module) or Place(text))
+                known = self._place_of(module)
+                fresh = Place(text, model=text, provisional=frames[name.frame].f_code.co_name == "__init__")
+                self._adopt(module, known if known and not known.provisional else fresh)
 
     def _place_of(self, module: Module) -> Place | None:
         known = self._modules.get(id(module))
@@ -80,7 +84,7 @@ class Naming:
     def _adopt(self, root: Module, root_place: Place) -> None:
         for part, place in self._contents(root, root_place):
             if issubclass(type(part), Module):
-                if self._place_of(part) is None:
+                if (known := self._place_of(part)) is None or known.provisional:
                     self._modules[id(part)] = weakref.ref(part), place
             elif (tensor := _leaf_behind(part)) is not None:
                 hidden = place if tensor is part else replace(place, unregistered=place.name)
@@ -107,7 +111,7 @@ class Naming:
                 for suffix, part in parts_of(module):
                     if suffix[1:] not in members:
                         holder = place.name + suffix
-                        hidden += _unpack(part, Place(holder, place.unregistered or holder, place.in_library))
+                        hidden += _unpack(part, replace(place, name=holder, unregistered=place.unregistered or holder))
             while done == len(contents) and hidden:
                 part, place = hidden.pop(0)
                 if id(part) not in seen:

@@ -191,7 +191,7 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
         ),
         "sample": ("`sample()`", "draw with rsample(), or train through log_prob() where there is none", "rsample"),
         "grad-mode": (
-            "grad mode being off",
+            "switching grad mode off",
             "compute this with grad mode on; to hold weights still, use requires_grad_(False) on them",
             "",
         ),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 from collections.abc import Iterable
 from functools import cached_property
 
 from gradscope.diagnose.flow import Flow, Step, drops_history, follow, last_word, stores_into
-from gradscope.diagnose.source import Source
+from gradscope.diagnose.source import Source, called_name
 from gradscope.findings import Aside, Highlight, Role, Site, Story
 from gradscope.record.facts import Name, TensorFacts
 from gradscope.record.graph import Backward, Graph, ParameterId
@@ -70,10 +71,11 @@ class Evidence:
             self._flows[stack] = follow(self.source, self.stack(stack).frames, drops_history)
         return self._flows[stack]
 
-    def binding(self, stack: StackId | None) -> Step | None:
-        """Where a value gets the name by which the user thinks of it: the first outside any model's own code."""
+    def binding(self, stack: StackId | None, depth: int = -1) -> Step | None:
+        """Where a value gets the name by which the user thinks of it: outside any model's code, or at `depth`."""
         steps = self.flow(stack).steps
-        return next((step for step in steps if step.span.function not in _MODEL_CODE), steps[0] if steps else None)
+        named = (step for step in steps if step.span.function not in _MODEL_CODE or step.depth == depth)
+        return next((step for step in named if not _fills_result(step, steps)), steps[0] if steps else None)
 
     def store(self, stack: StackId | None, holders: Iterable[str]) -> Step | None:
         """The statement that put the value made at `stack` into one of these attributes or containers."""
@@ -129,17 +131,33 @@ class Evidence:
             for prefix in _prefixes(one.name)
         }
         names = [self.parameter_name(index) for index in sorted(chosen)]
-        covering = (next((prefix for prefix in _prefixes(name) if prefix not in others), None) for name in names)
+        models = [
+            readable(self.record.parameters[index].model) or name
+            for index, name in zip(sorted(chosen), names, strict=True)
+        ]
+        covering = (
+            next((prefix for prefix in _prefixes(name) if prefix not in others and len(prefix) >= len(model)), None)
+            for name, model in zip(names, models, strict=True)
+        )
         return list(dict.fromkeys(found or _owner(name) for found, name in zip(covering, names, strict=True)))
 
     def optimizer_name(self, optimizer: int) -> str:
         facts = self.record.optimizers[optimizer]
+        call = self.source.node_at(self.span(facts.stepped))
+        alone = sum(self.span(one.stepped) == self.span(facts.stepped) for one in self.record.optimizers) == 1
+        if alone and isinstance(call, ast.Call) and called_name(call) == "step" and not call.args:
+            return ast.unparse(call.func).removesuffix(".step")
         step = None if facts.name and facts.name != facts.kind else self.binding(facts.born)
         return step.target if step else facts.name or "optimizer"
 
     def is_trained(self, parameter: ParameterId) -> bool:
         facts = self.record.parameters[parameter]
         return bool(facts.optimizers) or (facts.updated is not None and (facts.gradients > 0 or facts.differentiated))
+
+    def ran_in_training(self, parameter: ParameterId) -> bool:
+        """A look at a weight after the last backward call does not count."""
+        facts = self.record.parameters[parameter]
+        return facts.used is not None and any(facts.used_order < call.order for call in self.record.calls)
 
     @cached_property
     def histories(self) -> dict[ParameterId, list[History]]:
@@ -167,6 +185,12 @@ def some(*sites: Site | None) -> tuple[Site, ...]:
 def gather(*groups: Iterable[str] | str) -> tuple[str, ...]:
     names = (name for group in groups for name in ([group] if isinstance(group, str) else group))
     return tuple(dict.fromkeys(filter(None, names)))[:MOST_NAMES]
+
+
+def _fills_result(step: Step, steps: list[Step]) -> bool:
+    """Whether a helper only gathers the value into a list that it returns."""
+    gathered = (one for one in steps if one.depth == step.depth and one.kind == "collect" and "." not in one.target)
+    return any(gathered) and steps[-1].depth < step.depth
 
 
 def _prefixes(name: str) -> list[str]:

@@ -37,6 +37,7 @@ class CallSummary(Struct, omit_defaults=True):
 
     first: Backward
     count: int = 0
+    order: int = 0  # of the latest
     parameters: set[ParameterId] = set()
     marks: set[MarkId] = set()  # carried by the constants and the leaves of its graphs
     later: list[Backward] = []  # calls whose graphs carried a mark that was new
@@ -53,7 +54,6 @@ class Crossing(Struct, omit_defaults=True):
     made: StackId
     entered: StackId
     names: tuple[Name, ...] = ()
-    in_place: bool = False  # the operation wrote to it
     declared: bool = False  # it is an nn.Parameter, which a write has given a history
 
 

@@ -24,6 +24,7 @@ class Parameter(Struct, omit_defaults=True):
 
     name: str
     shape: Shape
+    model: str = ""  # the start of `name` that stands for the outermost module
     born: StackId | None = None
     born_order: int = 0  # on the clock of `Node.order`
     instances: int = 1

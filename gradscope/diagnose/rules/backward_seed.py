@@ -28,7 +28,10 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
 
 
 def _not_a_tensor(evidence: Evidence, failure: Failure, given: TensorFacts) -> Finding:
-    name = evidence.tensor_name(given, failure.stack) or "model"
+    name, kind = evidence.tensor_name(given, failure.stack), given.type
+    if (whole := name.rpartition(".")[0]) and whole in evidence.names_at(failure.stack):
+        name, kind = whole, "module"  # torch has already taken a Sequential apart
+    shown, name = named(name, "an argument"), name or "model"
     advice = (
         f"backward starts from a tensor. To drive a second model from a captured gradient, run it on the same input "
         f"and start from its output: {name}(inputs).backward(gradient)"
@@ -40,9 +43,9 @@ def _not_a_tensor(evidence: Evidence, failure: Failure, given: TensorFacts) -> F
     return Finding(
         "backward-seed",
         "error",
-        f"{named(evidence.tensor_name(given, failure.stack), 'an argument')} is a {given.type}, where backward needs a tensor",
+        f"{shown} is a {kind}, where backward needs a tensor",
         evidence.site(failure.stack, "only tensors have a graph", "needed"),
-        names=gather(evidence.tensor_names(given), evidence.names_at(failure.stack)),
+        names=gather(evidence.names_at(failure.stack), evidence.tensor_names(given)),
         help=advice,
     )
 
@@ -54,6 +57,8 @@ def _misfit(evidence: Evidence, failure: Failure, root: TensorFacts, seed: Tenso
         if not root.shape
         else f"shaped like the output, such as torch.ones_like({output or 'output'})"
     )
+    if root.shape and math.prod(seed.shape) == math.prod(root.shape):
+        fitting = f"the output's shape: {gradient or 'gradient'}.view_as({output or 'output'})"
     return Finding(
         "backward-seed",
         "error",

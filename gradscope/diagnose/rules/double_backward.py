@@ -30,7 +30,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     if failing.freed_age and not _is_inner_loop(evidence, graph, made, failure, between):
         return None
 
-    binding = evidence.binding(made)
+    binding = evidence.binding(made, len(evidence.stack(first.first.stack).frames) - 1)
     name = binding.target if binding else ""
     what = named(name, "the shared part")
     first_span, second_span = evidence.apart(first.first.stack, failure.stack)

@@ -20,7 +20,9 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     told: set[ParameterId] = set()
     for history in evidence.record.histories:
         parameters = {one for one in history.counts if not evidence.record.parameters[one].exposed} - told
-        finding = parameters and (_never_cleared(evidence, history, parameters) or _leak(evidence, history, parameters))
+        finding = parameters and next(
+            filter(None, (rule(evidence, history, parameters) for rule in (_never_cleared, _leak, _side_effect))), None
+        )
         if finding:
             told |= parameters
             yield finding
@@ -98,6 +100,41 @@ def _leak(evidence: Evidence, history: History, parameters: set[ParameterId]) ->
     return None
 
 
+def _side_effect(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:
+    """A backward call that is made for an input's gradient also fills the weights', and a step applies that."""
+    record, kinds = evidence.record, [event.kind for event in history.events]
+    if "step" not in kinds or max(history.counts.values()) < 2:
+        return None
+    step = history.events[kinds.index("step")]
+    calls = [event.stack for event in history.events[: kinds.index("step")] if event.kind == "backward"]
+    filled = {call.first.stack: call.parameters for call in record.calls}
+    for stack in calls[:-1]:
+        inputs = [
+            one
+            for one in filled[stack] - filled[calls[-1]]
+            if not (record.parameters[one].declared or record.parameters[one].optimizers)
+            if any(any_use(evidence, past.events) for past in evidence.histories[one])
+        ]
+        if inputs and step.optimizer is not None:
+            name, owners = evidence.parameter_name(inputs[0]), evidence.owners(parameters)
+            optimizer = evidence.optimizer_name(step.optimizer)
+            # Beside the training loss, one call may be meant to serve both ends.
+            apart = len(evidence.stack(stack).frames) > len(evidence.stack(calls[-1]).frames)
+            return Finding(
+                "grad-lifecycle",
+                "warning" if apart else "note",
+                f"the backward call for the gradient of `{name}` also fills those of {listed(owners)}, and the step applies them",
+                evidence.site(stack, "this adds to the weights' gradients too", "backward"),
+                some(evidence.site(step.stack, "applied here, with those of the training loss", "stepped")),
+                gather(owners[:3], name, optimizer),
+                f"take this gradient with torch.autograd.grad(loss, {name}), or call {optimizer}.zero_grad() after it",
+                count=max(history.counts.values()),
+                iteration=history.iteration,
+                parameters=tuple(sorted(parameters)),
+            )
+    return None
+
+
 def _leak_severity(evidence: Evidence, parameters: set[ParameterId], foreign: int, own_call: Event) -> Severity:
     """A trunk may gather the gradients of several heads on purpose. A critic that the other loss ran through does not."""
     record = evidence.record
@@ -130,8 +167,9 @@ def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
     clearings: Counter[int] = Counter()
     histories = [history for history in record.histories if filled in history.events]
     stepped = any(event.kind == "step" for history in histories for event in history.events)
-    for history in histories:
-        later = history.events[history.events.index(filled) + 1 :]
+    fills = [(history, at) for history in histories for at, event in enumerate(history.events) if event == filled]
+    for history, at in fills:
+        later = history.events[at + 1 :]
         # A script that measures the gradient and then skips the step has used it.
         if any_use(evidence, later) or (stepped and any(event.kind == "read" for event in later)):
             used.update(history.counts)
@@ -163,7 +201,7 @@ def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
         title, remedy = f"`{name}` steps before the backward call, so nothing learns", "step-after-backward"
         cause, sites, advice = step, some(backward, cleared), "call backward first, then step"
     else:
-        title = f"the gradients of {lost} of {call.count} backward calls are erased before any step uses them"
+        title = f"gradients are erased before any step uses them, {lost} times in {call.count} backward calls"
         cause = evidence.site(clear, "this erases gradients that no step has used", "cleared")
         sites = some(backward, evidence.site(optimizer.stepped, "the step comes only here", "stepped"))
         advice = f"call {name}.zero_grad() only after {name}.step()"

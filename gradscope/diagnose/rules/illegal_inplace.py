@@ -52,7 +52,7 @@ def _to_leaf(evidence: Evidence, failure: Failure, tensor: TensorFacts, name: st
     assert tensor.parameter is not None
     leaf, leaf_name = evidence.record.parameters[tensor.parameter], evidence.parameter_name(tensor.parameter)
     is_update = not any(one.requires_grad and not one.leaf for one in failure.operands[1:])
-    is_weight = leaf.declared or bool(leaf.optimizers or leaf.gradients or leaf.differentiated)
+    is_weight = leaf.declared or bool(leaf.gradients or leaf.differentiated)
     if is_weight and (is_update or leaf.gradients):
         remedy, advice = "no-grad", "change weights under `with torch.no_grad():`"
     elif is_weight:
@@ -60,6 +60,8 @@ def _to_leaf(evidence: Evidence, failure: Failure, tensor: TensorFacts, name: st
             "",
             f"compute a new tensor from `{leaf_name}` and use that; torch.func.functional_call runs a module with it",
         )
+    elif failure.op == "__setitem__" and leaf.optimizers:
+        remedy, advice = "", f"write into a .clone() of `{leaf_name}`, or under torch.no_grad() if this sets its values"
     elif failure.op == "__setitem__":
         remedy, advice = (
             "",

@@ -49,7 +49,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     stepping = [index for index, one in enumerate(record.optimizers) if one.steps]
     if not stepping:
         return
-    idle = {one for one in starved(evidence) if record.parameters[one].used is None}
+    idle = {one for one in starved(evidence) if not evidence.ran_in_training(one)}
     groups: dict[Reason, set[ParameterId]] = {}
     for index, one in enumerate(record.parameters):
         unapplied = one.gradients >= min(2, record.iterations) > 0 and not (
@@ -136,13 +136,14 @@ def _reason(
 
 def _are_twins(used: Parameter, idle: Parameter) -> bool:
     """The same place in the same model, or in a copy of it."""
-    same_place = used.name.partition(".")[2] == idle.name.partition(".")[2]
+    same_place = used.name.removeprefix(used.model) == idle.name.removeprefix(idle.model)
     return (used.name == idle.name and bool(used.name)) or (same_place and used.shape == idle.shape)
 
 
 def _owner_is_optimized(evidence: Evidence, one: Parameter) -> bool:
-    model = one.name.partition(".")[0] + "."
-    return any(other.optimizers and other.name.startswith(model) for other in evidence.record.parameters)
+    return bool(one.model) and any(
+        other.optimizers and other.model == one.model for other in evidence.record.parameters
+    )
 
 
 def _outside_constructors(evidence: Evidence, stack: StackId | None) -> Span | None:

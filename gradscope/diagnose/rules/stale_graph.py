@@ -182,12 +182,14 @@ def _carrier(
     store = evidence.store(made, texts or evidence.names_at(entered))
     if store is not None and store.kind == "accumulate" and entry is not None and "." not in store.target:
         store = None
+    outside = not runs_in_loop_of(evidence, made, call.stack)
+    if store is not None and outside and store.target.isidentifier():
+        store = None
     binding = evidence.binding(made)
     name = store.target if store else name or (binding.target if binding else "")
     if store is None and entry is None and binding and any(binding.target in re.split(r"\W", one) for one in texts):
         name = binding.target
     others = [evidence.spoken_name(one.names, one.entered, outermost=True)[0] for one in crossings]
-    outside = not runs_in_loop_of(evidence, made, call.stack)
     return Carrier(made, entered, name, [*others, *texts], entry, store, crossings, outside)
 
 

@@ -42,13 +42,13 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     record = evidence.record
     idle = starved(evidence) if record.calls else set()
     idle -= {one for _, _, explained in cuts_before(evidence, idle) for one in explained}
-    groups: dict[object, set[ParameterId]] = {}
+    groups: dict[tuple[bool, bool], set[ParameterId]] = {}
     for index in sorted(idle):
         one = record.parameters[index]
         if not one.reached:
-            groups.setdefault((one.used is None, _may_be_meant(evidence, one)), set()).add(index)
-    for (_, meant), parameters in groups.items():  # type: ignore[misc]
-        yield _tell(evidence, parameters, "note" if meant else "warning")  # type: ignore[has-type]
+            groups.setdefault((evidence.ran_in_training(index), _may_be_meant(evidence, one)), set()).add(index)
+    for (_, meant), parameters in groups.items():
+        yield _tell(evidence, parameters, "note" if meant else "warning")
 
 
 def _may_be_meant(evidence: Evidence, parameter: Parameter) -> bool:
@@ -65,9 +65,8 @@ def _tell(evidence: Evidence, parameters: set[ParameterId], severity: Severity) 
     facts = [evidence.record.parameters[index] for index in sorted(parameters)]
     owners = evidence.owners(parameters)
     who, it = listed(owners), verb(owners, "it", "them")
-    used = max(
-        (one for one in facts if one.used is not None and not one.reached), key=lambda one: one.used_order, default=None
-    )
+    dropped = [evidence.record.parameters[index] for index in parameters if evidence.ran_in_training(index)]
+    used = max((one for one in dropped if not one.reached), key=lambda one: one.used_order, default=None)
     born = evidence.site(facts[0].born, f"`{owners[0]}` is made here" + ("" if used else ", and not called"), "born")
     if used is not None:
         title = f"{who} {verb(owners, 'runs', 'run')}, but the result never reaches the loss"
