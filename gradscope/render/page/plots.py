@@ -83,7 +83,7 @@ class _Axes:
         if logarithmic:
             low = min(value for value in values if value > 0)
         if low == high:
-            low, high = sorted((low, 2 * high or 1))
+            low, high = sorted((low, 2 * high or 2))
 
         def y(value: float) -> float:
             if logarithmic:

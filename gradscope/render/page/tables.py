@@ -13,7 +13,7 @@ from gradscope.render.graphs.picture import MARK_STYLES, Box
 from gradscope.render.sources import Sources
 from gradscope.render.wording import bytes_text, printable, shape_text, some_of
 
-_MOST_ROWS_OF_A_BOX = 12
+_MOST_ROWS_OF_A_BOX = 6
 
 
 @dataclass(frozen=True)
