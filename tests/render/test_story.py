@@ -85,6 +85,13 @@ def test_a_leaf_that_is_pointed_at_gets_a_box():
     assert "◇ model.embed.weight" in box.lines
 
 
+def test_a_few_highlights_of_one_kind_are_all_shown():
+    record = blocks_record(2)
+    graph = record.graphs[0]
+    leaves = tuple(Highlight(index, "origin") for index, node in enumerate(graph.nodes) if node.parameter is not None)
+    assert len(marked(picture_of(record, Story(graph, 1, highlights=leaves)), "origin")) == len(leaves) == 6
+
+
 def test_a_story_needs_no_nodes():
     story = Story(Graph([], ()), 1, asides=(Aside("cut", "detached", source="model.encoder"),))
     assert [box.title for box in picture_of(Builder().record, story).boxes] == ["", "model.encoder"]

@@ -17,6 +17,7 @@ from gradscope.render.wording import bytes_text, counted, range_text
 MOST_BOXES = 60
 _TARGET_BOXES = 25
 _SMALL_GRAPH = 16  # calls; nothing in it is folded
+_FEW_HIGHLIGHTS = 8
 _MOST_OF_A_KIND = 3
 _MOST_ASIDES = 5
 _MOST_SURVIVOR_GROUPS = 4
@@ -80,11 +81,13 @@ def _spans_iterations(story: Story) -> bool:
 
 
 def _leading(highlights: Iterable[Highlight]) -> list[Highlight]:
-    """The first few and the last of each kind. The others, and a NaN's spread, only mark the box they fall into."""
+    """Of many, the first and the last of each kind. The rest, like a NaN's spread, mark the box they fall into."""
     by_kind: dict[str, list[Highlight]] = {}
     for highlight in highlights:
         if highlight.kind != "spread" or highlight.label:
             by_kind.setdefault(highlight.kind, []).append(highlight)
+    if sum(map(len, by_kind.values())) <= _FEW_HIGHLIGHTS:
+        return [highlight for alike in by_kind.values() for highlight in alike]
     return [
         highlight
         for alike in by_kind.values()
