@@ -11,7 +11,7 @@ from typer import Argument, Option
 from gradscope.errors import GradscopeError
 
 DEFAULT_FOLDER = Path("gradscope-out")
-Folder = Annotated[Path, Argument(metavar="[DIR]", help="The output folder of a trace.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="The output folder of a trace.")]
 
 
 class ReportFormat(str, Enum):

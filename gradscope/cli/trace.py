@@ -17,9 +17,8 @@ class Severity(str, Enum):
 
 
 def trace(
-    command: Annotated[
-        list[str], Argument(metavar="SCRIPT [ARGS]...", help="A script or notebook, and its arguments.")
-    ],
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A script or a notebook.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="ARGS", help="The script's arguments.")] = None,
     module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in `python -m`.")] = False,
     out: Annotated[Path, Option(metavar="DIR", help="Folder for the record and the report.")] = DEFAULT_FOLDER,
     max_iterations: Annotated[int | None, Option(metavar="N", min=1, help="End the script after N iterations.")] = None,
@@ -44,12 +43,13 @@ def trace(
     from gradscope.session.start import start
     from gradscope.settings import checked_codes, load_settings
 
-    settings = load_settings(Path() if module else Path(command[0]).parent, Path())
+    command = (script, *(arguments or ()))
+    settings = load_settings(Path() if module else Path(script).parent, Path())
     start(
         Plan(
             run_id=os.urandom(6).hex(),
             started=time.time(),
-            command=("-m", *command) if module else tuple(command),
+            command=("-m", *command) if module else command,
             directory=os.getcwd(),
             out=os.path.abspath(out),
             max_iterations=max_iterations,

@@ -16,6 +16,7 @@ from traitlets.config import Config
 
 from gradscope.capture.launch.runner import Program
 from gradscope.notebook.cells import code_cells
+from gradscope.notebook.timed import keep_timed_source
 
 
 class _Compiler(CachingCompiler):
@@ -28,8 +29,10 @@ class _Compiler(CachingCompiler):
 class _Shell(InteractiveShell):
     """Leaves errors to the runner, which prints them as Python does: once, and on stderr."""
 
+    swallowed_error: BaseException | None = None  # magics such as `%%capture` show an error and go on
+
     def showtraceback(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        self.swallowed_error = sys.exc_info()[1]
 
     def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -52,8 +55,9 @@ def prepare(command: Sequence[str]) -> Program:
 def _run_cells(shell: Any, path: Path, cells: dict[int, str]) -> None:
     for number, source in cells.items():
         shell.compile.cell_name = f"{path}, cell {number}"
+        keep_timed_source(shell, source, shell.compile.cell_name)
         result = shell.run_cell(source, store_history=True)
-        error = result.error_before_exec or result.error_in_exec
+        error = result.error_before_exec or result.error_in_exec or shell.swallowed_error
         if error is not None:
             frames = error.__traceback__
             while frames and not frames.tb_frame.f_code.co_filename.startswith(str(path)):

@@ -12,6 +12,7 @@ from typing import Any
 
 from gradscope.capture.tracebacks import hide_own_frames
 from gradscope.findings import Finding, Report
+from gradscope.notebook.timed import keep_timed_source
 from gradscope.record.facts import Failure
 from gradscope.render.terminal import report_text
 from gradscope.render.views import finding_svg
@@ -43,9 +44,11 @@ class _CellWatcher:
         self._show_traceback: Callable[..., None] = shell.showtraceback
         shell.showtraceback = self._show_users_traceback
         shell.ast_transformers.append(self)
+        shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
 
     def close(self) -> None:
+        self._shell.events.unregister("pre_run_cell", self._before_cell)
         self._shell.events.unregister("post_run_cell", self._after_cell)
         self._shell.ast_transformers.remove(self)
         self._shell.showtraceback = self._show_traceback
@@ -65,6 +68,10 @@ class _CellWatcher:
             hide_own_frames(error)
             exc_tuple = (type(error), error, error.__traceback__)
         self._show_traceback(exc_tuple, *args, **kwargs)
+
+    def _before_cell(self, info: Any) -> None:
+        number = len(self._shell.history_manager.input_hist_raw)  # `execution_count` differs between versions
+        keep_timed_source(self._shell, info.raw_cell, f"In[{number}]")
 
     def _after_cell(self, result: Any) -> None:
         if self._watching.activity == self._activity and getattr(result, "success", True):

@@ -28,7 +28,7 @@ def test_the_extension_explains_the_cell_that_fails(project, monkeypatch):
         STEP,
         STEP,
         "(weight * 3).sum().backward()\n1 / 0",
-        STEP,
+        f"%%time\n{STEP}",
         "import gradscope\ngradscope.draw(weight.tanh())",
         "%unload_ext gradscope",
         STEP,
@@ -39,12 +39,14 @@ def test_the_extension_explains_the_cell_that_fails(project, monkeypatch):
 
     assert load.outputs == first.outputs == unload.outputs == []
     for cell in (second, third):
-        assert cell.outputs[0].ename == "RuntimeError"
-        assert "gradscope/capture" not in "".join(cell.outputs[0].traceback)
+        (error,) = (output for output in cell.outputs if output.output_type == "error")
+        assert error.ename == "RuntimeError"
+        assert "gradscope/capture" not in "".join(error.traceback)
         assert shown(cell, "text/plain").count("error[") == 1
     assert "error[stale-graph]" in shown(second, "text/plain")
     assert "In[3]:2" in shown(second, "text/plain")
     assert "survivor" in shown(second, "image/svg+xml")
+    assert "In[6] below %%time:3\n 3 | state.sum().backward()" in shown(third, "text/plain")
     assert "<svg" in shown(drawn, "image/svg+xml")
     for cell in (unrelated, unwatched):
         assert [output.output_type for output in cell.outputs] == ["error"]
