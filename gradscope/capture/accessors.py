@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from gradscope.capture import internals
+from gradscope.capture.marks import bits
 from gradscope.capture.operations import Operation
 from gradscope.capture.sites import Site
 from gradscope.capture.tracebacks import entries_of
@@ -114,6 +115,8 @@ class Accessors:
             value.marks = session.marks.cut("frozen", "requires_grad", site, [tensor])
             session.leaves.name_new()
         elif isinstance(tensor, Parameter) or value.leaf:
+            for mark in bits(value.marks) if value.leaf else ():
+                session.record.marks[mark].sources.discard(session.leaves.of(tensor).id)
             value.marks = 0
         else:
             value.site, value.order, value.weight_of = site, session.clock.order, None

@@ -48,7 +48,7 @@ class Dataflow:
                 if leaf.facts.used is None:
                     session.leaves.note_use(leaf, site)
             else:
-                stamp = node.metadata.get(STAMP_KEY)
+                stamp = node.metadata.get(STAMP_KEY)  # type: ignore[attr-defined]
                 if type(stamp) is Stamp and stamp.moment is not moment:
                     self._note_crossing(stamp, site, tensor, tensors)
                 if session.gradients.have_history:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradscope.capture import internals
 from gradscope.capture.backward import Pass, is_compiled
+from gradscope.capture.leaves import Leaf
 from gradscope.capture.marks import bits
 from gradscope.capture.overwrites import HiddenWrites
 from gradscope.capture.stamps import Stamp
@@ -180,7 +181,7 @@ class Engine:
             return
         session.clock.order += 1
         mark = 0 if call.create_graph else self._mark_gradients(current)
-        gradients = []
+        gradients: list[tuple[Leaf | None, Tensor]] = []
         if call.kind == "backward":
             session.gradients.mark = mark
             for leaf, tensor in dict(current.receivers).items():

@@ -24,7 +24,7 @@ SAVED_HOOKS_PUSH = "_push_saved_tensors_default_hooks"
 
 _C: Any = torch._C
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
-AccumulateGrad: type = _C._functions.AccumulateGrad
+AccumulateGrad: Any = _C._functions.AccumulateGrad
 autograd_bindings = _C._autograd
 no_subclass_dispatch: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
@@ -107,7 +107,7 @@ def history_of(tensor: Tensor) -> AutogradNode | None:
 
 def own(tensor: Tensor) -> Tensor:
     """Make a tensor that came out of a weak reference safe to hold."""
-    tensor._fix_weakref()
+    tensor._fix_weakref()  # type: ignore[attr-defined]
     return tensor
 
 

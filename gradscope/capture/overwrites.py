@@ -33,8 +33,8 @@ def overwrite_behind(session: Session, node: AutogradNode, message: str) -> Over
     if version is None:
         return None
     write = session.writes.with_version(int(version[1]), order)
-    tensor = describe(session, [held[0][1]])[0] if held else TensorFacts()
-    return Overwrite(refused[0] if refused else "", tensor, write.facts() if write else None)
+    facts = describe(session, [held[0][1]])[0] if held else TensorFacts()
+    return Overwrite(refused[0] if refused else "", facts, write.facts() if write else None)
 
 
 class HiddenWrites:

@@ -20,9 +20,8 @@ NODES_BEFORE_MASK = 4
 
 
 @functools.cache
-def _category(kind: type) -> str:
-    name = kind.__name__
-    if hasattr(kind, "apply") or _SINGULAR.match(name):  # only custom Functions have `apply`
+def _category(name: str) -> str:
+    if _SINGULAR.match(name):
         return "singular"
     return "masking" if _MASKING.match(name) else ""
 
@@ -30,7 +29,7 @@ def _category(kind: type) -> str:
 def nodes_to_watch(nodes: list[AutogradNode]) -> list[int]:
     watched: set[AutogradNode] = set()
     for node in nodes:
-        category = _category(type(node))
+        category = "singular" if internals.custom_function(node) else _category(type(node).__name__)
         if category == "singular" and not _is_smooth(node):
             watched.add(node)
         elif category == "masking":

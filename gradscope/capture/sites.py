@@ -130,7 +130,8 @@ class Sites:
         return site
 
     def _stack(self, frames: list[FrameType], module: str) -> Stack:
-        spans, within = [], set()
+        spans = []
+        within: set[Context] = set()
         for frame in frames[::-1]:
             if self._user.owns(frame):
                 spans.append(self._span(frame, frame.f_lasti))
@@ -170,7 +171,7 @@ def _position_by_analysis(frame: FrameType, offset: int, precisely: bool) -> Pos
     """Python 3.10 keeps no columns."""
     import executing
 
-    node = executing.Source.executing(frame).node if precisely and offset == frame.f_lasti else None
+    node: Any = executing.Source.executing(frame).node if precisely and offset == frame.f_lasti else None
     if node is not None:
         return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
     line = next((line for start, end, line in frame.f_code.co_lines() if start <= offset < end and line), 1)

@@ -93,7 +93,7 @@ class Tracer:
     def news(self) -> int:
         record = self._session.record
         lists = (record.failures, record.nonfinite, record.hidden_writes, record.reuses, record.kept_gradients)
-        return sum(map(len, lists)) + self._session.growth.surveys
+        return sum(len(facts) for facts in lists) + self._session.growth.surveys
 
     def snapshot(self) -> Record:
         session, record = self._session, self._session.record

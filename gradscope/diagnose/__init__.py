@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.rules import (
     autograd_error,
@@ -52,7 +54,7 @@ def diagnose(records: Sequence[Record], exit_status: int | None) -> Report:
     checked = []
     for index, record in enumerate(records):
         findings, faults = _findings_of(record, ended_well=exit_status == 0)
-        checked.append(record if not faults else _with_faults(record, faults))
+        checked.append(structs.replace(record, faults=[*record.faults, *faults[:1]]))
         rank = index if record.process.rank is None else record.process.rank
         for finding in findings:
             key = finding.code, (finding.cause.file, finding.cause.line) if finding.cause else finding.title
@@ -100,9 +102,3 @@ def _as_it_ended(finding: Finding, failure: Failure) -> Finding:
     if failure.fatal:
         return finding
     return replace(finding, severity="note", notes=("the script caught this error and went on", *finding.notes))
-
-
-def _with_faults(record: Record, faults: list[str]) -> Record:
-    copy = record.__copy__()
-    copy.faults = [*record.faults, *faults[:1]]
-    return copy

@@ -114,7 +114,7 @@ def account_of(evidence: Evidence, cut: Cut, node: int | None = None) -> Account
     elif mark.kind == "grad-mode":
         switch = switch_around(evidence, mark.stack) or evidence.span(mark.switch)
         computed = evidence.site(mark.stack, "computed here with grad mode off", "cut")
-        switched = switch and Site(switch, "grad mode is switched off here", "switched")
+        switched = Site(switch, "grad mode is switched off here", "switched") if switch else None
         cache = next(
             (
                 step
@@ -139,13 +139,9 @@ def account_of(evidence: Evidence, cut: Cut, node: int | None = None) -> Account
                 evidence.source.parent(evidence.source.node_at(switch) or ast.Pass()), (ast.withitem, *FUNCTIONS)
             ):
                 advice = "switch grad mode on again before training; `with torch.no_grad():` does that by itself"
-    if (
-        cut.escape is not None
-        and evidence.span(cut.escape.stack)
-        and cause
-        and evidence.span(cut.escape.stack).line != cause.line
-    ):  # type: ignore[union-attr]
-        sites += some(evidence.site(cut.escape.stack, "and it leaves torch here", "cut"))
+    left = evidence.site(cut.escape.stack, "and it leaves torch here", "cut") if cut.escape else None
+    if left and cause and left.line != cause.line:
+        sites += (left,)
     read = evidence.names_at(mark.stack)
     names = gather(owners[:2] if mark.kind == "frozen" else (), read[:3], flow.names()[:3], owners[:2], read)
     aside = Aside("cut", what, evidence.span(mark.stack), node, ", ".join(owners[:3]))
@@ -169,7 +165,10 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
         call = f"{op}()" if op in ("float", "int") else f".{op}()"
         return f"`{call}`", f"keep the tensor itself in the loss, and use {call} only for logging", "keep-tensor"
     if mark.kind == "copy" and op in ("tensor", "as_tensor", "new_tensor", "asarray"):
-        advice = "combine tensors with torch.stack or torch.cat, and convert them with .to(); torch.tensor copies only the values"
+        advice = (
+            "combine tensors with torch.stack or torch.cat, and convert them with .to();"
+            " torch.tensor copies only the values"
+        )
         return f"`torch.{op}(...)`", advice, "stack"
     return {
         "detach": ("`.detach()`", "remove the .detach() from the value that should be trained", "remove-detach"),
@@ -181,7 +180,8 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
         ),
         "parameter": (
             "`nn.Parameter(...)`",
-            "use the computed tensor as it is, since a Parameter starts a new graph; torch.func.functional_call runs a module with it",
+            "use the computed tensor as it is, since a Parameter starts a new graph;"
+            " torch.func.functional_call runs a module with it",
             "",
         ),
         "cast": (
@@ -209,7 +209,8 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
         mark.kind,
         (
             f"`{op}`",
-            f"`{op}` has no derivative: give the loss the scores themselves, or a smooth stand-in such as softmax or sigmoid",
+            f"`{op}` has no derivative: give the loss the scores themselves,"
+            " or a smooth stand-in such as softmax or sigmoid",
             "",
         ),
     )

@@ -151,9 +151,9 @@ def variables_in(root: ast.AST) -> list[str]:
         if isinstance(node, ast.Call):
             function = node.func
             receiver = [function.value] if isinstance(function, ast.Attribute) else []
-            if isinstance(function, ast.Attribute) and ast.unparse(function.value) == "self":
-                receiver = [function]
-            elif not isinstance(function, (ast.Attribute, ast.Name)):
+            if (isinstance(function, ast.Attribute) and ast.unparse(function.value) == "self") or not isinstance(
+                function, (ast.Attribute, ast.Name)
+            ):
                 receiver = [function]
             pending += [*receiver, *node.args, *(keyword.value for keyword in node.keywords)][::-1]
         elif is_dotted(node):

@@ -62,7 +62,8 @@ def _misfit(evidence: Evidence, failure: Failure, root: TensorFacts, seed: Tenso
     return Finding(
         "backward-seed",
         "error",
-        f"the gradient {named(gradient, 'given')} has shape {shape_text(seed.shape)}, and {named(output, 'the output')} has {shape_text(root.shape)}",
+        f"the gradient {named(gradient, 'given')} has shape {shape_text(seed.shape)},"
+        f" and {named(output, 'the output')} has {shape_text(root.shape)}",
         evidence.site(failure.stack, "the two must have the same shape", "needed"),
         some(
             evidence.site(seed.made, f"the gradient, {shape_text(seed.shape)}, is made here", "made"),

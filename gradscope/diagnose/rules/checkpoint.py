@@ -64,8 +64,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         [(cut, call, cut.sources) for cut, call, _ in terms.dead_terms(evidence)] if evidence.record.segments else []
     )
     for cut, call, parameters in found:
-        if cuts.is_reentrant(evidence, cut):
-            yield _cut_off(evidence, cut, call, parameters, "warning")
+        if cuts.is_reentrant(evidence, cut) and (finding := _cut_off(evidence, cut, call, parameters, "warning")):
+            yield finding
 
 
 def _cut_off(
@@ -132,7 +132,8 @@ def _recomputed_differently(evidence: Evidence, failure: Failure) -> Finding:
         differs or called,
         some(called if differs else None, evidence.site(failure.stack, "recomputed during this call", "needed")),
         gather(evidence.names_at(stack)[:4], module, evidence.names_at(segment.call)),
-        "make it a pure function of its arguments: decide branches, sizes and Python or NumPy random draws outside it, and change no state that it reads before backward",
+        "make it a pure function of its arguments: decide branches,"
+        " sizes and Python or NumPy random draws outside it, and change no state that it reads before backward",
         (f"torch says: {first_sentence(failure.message.removeprefix('torch.utils.checkpoint: '))}",),
         story=None
         if failure.node is None
@@ -148,7 +149,8 @@ def _first_difference(segment: Segment) -> tuple[int | None, str]:
         if new := [shape for shape in shapes if shape not in forward[stack]]:
             return (
                 stack,
-                f"this gave {shape_text(forward[stack][0])} in the forward pass, and {shape_text(new[0])} when recomputed",
+                f"this gave {shape_text(forward[stack][0])} in the forward pass,"
+                f" and {shape_text(new[0])} when recomputed",
             )
     skipped = next((stack for stack in forward if stack not in again), None)
     return skipped, "this ran in the forward pass, and not in the recomputation"

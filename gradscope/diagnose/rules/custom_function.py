@@ -48,7 +48,10 @@ def _fault(
 ) -> tuple[str, Span | None, str, str, list[str]]:
     """The title, the line at fault, its label, the advice and the names."""
     if failure.backward is None:
-        advice = "write forward and backward as static methods, save only tensors with save_for_backward, and call it through .apply(...)"
+        advice = (
+            "write forward and backward as static methods, save only tensors with save_for_backward,"
+            " and call it through .apply(...)"
+        )
         return f"cannot be applied: {first_sentence(failure.message)}", None, "called here", advice, []
     if function.backward is None or backward is None:
         owner = evidence.source.enclosing(_definition(evidence, function.forward), ast.ClassDef)
@@ -62,7 +65,10 @@ def _fault(
         return title, header, f"this must take ctx and {counted(function.outputs, 'gradient')}", advice, []
     if function.returned is None:
         span = evidence.span(failure.raised_at) or header
-        advice = "backward gets one gradient for each output, shaped like it, and ctx.saved_tensors is a tuple of what forward saved"
+        advice = (
+            "backward gets one gradient for each output, shaped like it,"
+            " and ctx.saved_tensors is a tuple of what forward saved"
+        )
         return (
             f"fails in its backward: {first_sentence(failure.message)}",
             span,
@@ -97,7 +103,10 @@ def _fault(
             )
         if got is not None and shape is not None and not _can_sum_to(got, shape):
             title = f"returns a gradient of shape {shape_text(got)} for {what}, which has shape {shape_text(shape)}"
-            advice = f"return the gradients in the order of forward's arguments, each in its argument's shape: here {shape_text(shape)}"
+            advice = (
+                "return the gradients in the order of forward's arguments, each in its argument's shape:"
+                f" here {shape_text(shape)}"
+            )
             return (
                 title,
                 span_of(parts[at], header) if at < len(parts) else span,

@@ -58,7 +58,10 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         name = name or next((evidence.spoken_name(one.names, one.entered)[0] for one in crossings), "")
         cause = evidence.site(entry, f"{what} enters this loss with its history", "entered", None, span) or freed
         remedy = "detach-shared"
-        advice = f"use {name or 'the input'}.detach() here: this loss is not meant to train {listed(evidence.owners(behind))}"
+        advice = (
+            f"use {name or 'the input'}.detach() here:"
+            f" this loss is not meant to train {listed(evidence.owners(behind))}"
+        )
         notes.append("retain_graph=True would stop the error, and let this loss's gradients reach the wrong weights")
     elif stepped:
         remedy, advice = (
@@ -101,7 +104,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
 
 def _events_after(evidence: Evidence, call: CallSummary) -> list[Event]:
     """What was done with a call's gradients before any other call added to them."""
-    found = []
+    found: list[Event] = []
     for history in evidence.record.histories:
         start = Event("backward", call.first.stack)
         if start in history.events:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed
@@ -20,12 +21,11 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     told: set[ParameterId] = set()
     for history in evidence.record.histories:
         parameters = {one for one in history.counts if not evidence.record.parameters[one].exposed} - told
-        finding = parameters and next(
-            filter(None, (rule(evidence, history, parameters) for rule in (_never_cleared, _leak, _side_effect))), None
-        )
-        if finding:
-            told |= parameters
-            yield finding
+        for rule in (_never_cleared, _leak, _side_effect) if parameters else ():
+            if finding := rule(evidence, history, parameters):
+                told |= parameters
+                yield finding
+                break
     for call in evidence.record.calls:
         if call.first.kind == "backward" and (finding := _wasted(evidence, call)):
             yield finding
@@ -37,7 +37,7 @@ def _never_cleared(evidence: Evidence, history: History, parameters: set[Paramet
         at for at, event in enumerate(events)
         if event.kind == "step" or (event.kind == "update" and any_use(evidence, events[:at]))
     ]  # fmt: skip
-    for first, second in zip(updates, updates[1:], strict=False):
+    for first, second in pairwise(updates):
         between = events[first + 1 : second]
         added = next((event for event in between if event.kind == "backward"), None)
         if added is None or events[first].optimizer != events[second].optimizer or events[0].kind != "backward":
@@ -46,17 +46,16 @@ def _never_cleared(evidence: Evidence, history: History, parameters: set[Paramet
         optimizer = "" if step.optimizer is None else evidence.optimizer_name(step.optimizer)
         clear = f"call {optimizer}.zero_grad()" if optimizer else "set each .grad to None"
         decayed = any(one.kind == "modify" and not evidence.stack(one.stack).library for one in between)
-        late = events[-1] if events[-1].kind == "clear" else None
+        late = events[-1].stack if events[-1].kind == "clear" else None
         return Finding(
             "grad-lifecycle",
             "note" if decayed else "warning",
-            f"the gradients of {listed(owners)} are not cleared between updates, so each one also applies the earlier ones",
-            evidence.site(added.stack, "this adds to the gradients of earlier iterations", "backward")
-            if not evidence.stack(added.stack).library.startswith(("lightning", "pytorch_lightning"))
-            else evidence.site(step.stack, "this applies the sum", "stepped"),
+            f"the gradients of {listed(owners)} are not cleared between updates,"
+            " so each one also applies the earlier ones",
+            evidence.site(added.stack, "this adds to the gradients of earlier iterations", "backward"),
             some(
                 evidence.site(step.stack, "and this applies the sum", "stepped"),
-                late and evidence.site(late.stack, "they are cleared only here", "cleared"),
+                evidence.site(late, "they are cleared only here", "cleared"),
             ),
             gather(optimizer, owners[:3], evidence.names_at(step.stack)),
             f"{clear} once for each update, before the backward call or after the update",
@@ -71,7 +70,7 @@ def _leak(evidence: Evidence, history: History, parameters: set[ParameterId]) ->
     """A backward call that another optimizer stepped on is still in the gradient when this one steps on its own."""
     kinds = [event.kind for event in history.events]
     steps = [at for at, kind in enumerate(kinds) if kind in ("step", "other-step")]
-    for foreign_at, own_at in zip(steps, steps[1:], strict=False):
+    for foreign_at, own_at in pairwise(steps):
         foreign, own = history.events[foreign_at], history.events[own_at]
         before = [event for event in history.events[:foreign_at] if event.kind == "backward"]
         after = [event for event in history.events[foreign_at:own_at] if event.kind == "backward"]
@@ -123,7 +122,8 @@ def _side_effect(evidence: Evidence, history: History, parameters: set[Parameter
             return Finding(
                 "grad-lifecycle",
                 "warning" if apart else "note",
-                f"the backward call for the gradient of `{name}` also fills those of {listed(owners)}, and the step applies them",
+                f"the backward call for the gradient of `{name}` also fills those of {listed(owners)},"
+                " and the step applies them",
                 evidence.site(stack, "this adds to the weights' gradients too", "backward"),
                 some(evidence.site(step.stack, "applied here, with those of the training loss", "stepped")),
                 gather(owners[:3], name, optimizer),
@@ -136,7 +136,7 @@ def _side_effect(evidence: Evidence, history: History, parameters: set[Parameter
 
 
 def _leak_severity(evidence: Evidence, parameters: set[ParameterId], foreign: int, own_call: Event) -> Severity:
-    """A trunk may gather the gradients of several heads on purpose. A critic that the other loss ran through does not."""
+    """A trunk may gather several heads' gradients on purpose. A critic that the other loss ran through does not."""
     record = evidence.record
     theirs = {index for index, one in enumerate(record.parameters) if foreign in one.optimizers}
     own = next(call for call in record.calls if call.first.stack == own_call.stack)

@@ -145,7 +145,8 @@ def _never_tracked(evidence: Evidence, failure: Failure, root: TensorFacts, what
         made or needed,
         some(needed if made else None),
         gather(evidence.tensor_names(root)[:2], evidence.names_at(root.made)),
-        "call requires_grad_() on what you differentiate with respect to, before it is used, and compute the loss from it",
+        "call requires_grad_() on what you differentiate with respect to, before it is used,"
+        " and compute the loss from it",
         ("no cut was seen on the way to it", _WRONG_FIX),
     )
 
@@ -181,7 +182,10 @@ def _missing_gradient(evidence: Evidence, failure: Failure) -> Finding | None:
     if not tensor.leaf:
         title, stack = f"{named(name)} is not a leaf, so backward leaves no .grad on it", tensor.made
         label = "this operation makes it a computed tensor"
-        advice = "update weights in place under torch.no_grad(), and call requires_grad_() last when making one; for a computed tensor use retain_grad()"
+        advice = (
+            "update weights in place under torch.no_grad(), and call requires_grad_() last when making one;"
+            " for a computed tensor use retain_grad()"
+        )
     elif not tensor.requires_grad:
         title, stack = f"{named(name)} does not require grad, so it has no .grad", tensor.made
         label = "made here, without requires_grad"

@@ -36,7 +36,10 @@ def out_of_place(evidence: Evidence, stack: StackId) -> str:
     node = evidence.source.node_at(evidence.span(stack))
     statement = evidence.source.statement_at(evidence.span(stack))
     if isinstance(statement, ast.AugAssign) and (node is statement or not isinstance(node, ast.Call)):
-        text = f"{ast.unparse(statement.target)} = {ast.unparse(ast.BinOp(statement.target, statement.op, statement.value))}"
+        text = (
+            f"{ast.unparse(statement.target)} ="
+            f" {ast.unparse(ast.BinOp(statement.target, statement.op, statement.value))}"
+        )
         return text if len(text) < 70 else "x = x + y in place of x += y"
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_"):
         return f"use the result of .{node.func.attr[:-1]}(...) in place of .{node.func.attr}(...)"
@@ -75,7 +78,8 @@ def _to_leaf(evidence: Evidence, failure: Failure, tensor: TensorFacts, name: st
     return Finding(
         "illegal-inplace",
         "error",
-        f"{named(name if name != leaf_name or not tensor.view else '', 'the target')} is {what}, and is written in place",
+        f"{named(name if name != leaf_name or not tensor.view else '', 'the target')} is {what},"
+        " and is written in place",
         cause,
         some(evidence.site(leaf.born, f"`{leaf_name}` becomes a leaf here", "born"), viewed),
         names,

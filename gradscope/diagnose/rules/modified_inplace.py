@@ -102,7 +102,10 @@ def _advice(evidence: Evidence, write: Write | None, name: str, is_weight: bool)
         )
         return "move-step", advice, " by the step"
     if write.op.startswith("embedding"):
-        advice = f"max_norm rescales the table on each lookup: do the lookup first, or use {name}.clone() in the earlier operation"
+        advice = (
+            "max_norm rescales the table on each lookup: do the lookup first,"
+            f" or use {name}.clone() in the earlier operation"
+        )
         return "clone-saved", advice, " by max_norm"
     if stack.library.startswith("torch.nn.modules") and not write.op.endswith("_"):
         if "norm" in write.op:
@@ -115,7 +118,10 @@ def _advice(evidence: Evidence, write: Write | None, name: str, is_weight: bool)
     if is_weight:
         return "move-write", "change the weight after the backward call, or before the forward pass", ""
     if write.op == "__setitem__":
-        advice = f"write into a copy of `{name}`, or .clone() what is read from it; rows built in a loop can be collected in a list and stacked"
+        advice = (
+            f"write into a copy of `{name}`, or .clone() what is read from it;"
+            " rows built in a loop can be collected in a list and stacked"
+        )
         return "clone-saved", advice, ""
     if write.op in ("copy_", "fill_", "zero_", ".data =") or write.op.removesuffix("_") in (
         "normal",
@@ -161,7 +167,8 @@ def _in_compiled_code(evidence: Evidence, failure: Failure) -> Finding | None:
                 gather(name, names),
                 f"make a new tensor instead: {out_of_place(evidence, write.stack)}",
                 (
-                    "this is inside torch.compile, where tensors are not seen: the write is inferred from the captured graph",
+                    "this is inside torch.compile, where tensors are not seen:"
+                    " the write is inferred from the captured graph",
                 ),
                 remedy="out-of-place",
             )

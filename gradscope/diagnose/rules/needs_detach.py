@@ -77,6 +77,7 @@ def _inference_tensor(evidence: Evidence, failure: Failure, tensor: TensorFacts)
         cause,
         tuple(site for site in some(switched, born, used) if site is not cause),
         gather(name, texts[:5], [step.target for step in steps]),
-        "use torch.no_grad() in place of inference_mode for values that training uses later, or .clone() them outside it",
+        "use torch.no_grad() in place of inference_mode for values that training uses later,"
+        " or .clone() them outside it",
         remedy="no-grad-for-inference",
     )

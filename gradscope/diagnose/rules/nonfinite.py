@@ -71,7 +71,8 @@ def _tell(evidence: Evidence, fact: Nonfinite, graph: Graph, severity: Severity)
     notes = list(birth.notes)
     if masked:
         notes.append(
-            "the loss is finite because the value is masked off later, but backward multiplies zero by it: make the input safe, not the result"
+            "the loss is finite because the value is masked off later, but backward multiplies zero by it:"
+            " make the input safe, not the result"
         )
     if fact.parameters:
         fate = "and an update has put it into the weights" if fact.applied else "but no update was seen to apply it"

@@ -89,7 +89,10 @@ def _reason(
         if container:
             advice = "hold modules in nn.ModuleList or nn.ModuleDict, and parameters in nn.ParameterList"
         store = evidence.store(one.born, [one.unregistered])
-        label = f"`{one.unregistered}` is a plain {'container' if container else 'tensor'}, which .parameters() does not see"
+        label = (
+            f"`{one.unregistered}` is a plain {'container' if container else 'tensor'},"
+            " which .parameters() does not see"
+        )
         cause = evidence.site(one.born, label, "stored", None, store.span if store else None)
         return Reason("it is not registered with its module", cause, advice, remedy="module-list" if container else "")
     if not one.declared and not twins:
@@ -110,7 +113,10 @@ def _reason(
     if one.born_order > optimizer.born_order and (twins or one.instances > 1 or _owner_is_optimized(evidence, one)):
         label = f"made here, after `{name}` took the parameters"
         cause = evidence.site(one.born, label, "born", None, _outside_constructors(evidence, one.born))
-        advice = f"make `{name}` after the model has its final parameters; to change a weight's values, use copy_() under torch.no_grad()"
+        advice = (
+            f"make `{name}` after the model has its final parameters; to change a weight's values,"
+            " use copy_() under torch.no_grad()"
+        )
         return Reason("it was made after the optimizer", cause, advice, idle=every)
     if twins:
         cause = evidence.site(

@@ -90,7 +90,10 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             moved = {one for one in behind if reuse.updates.get(one, 0) > node.order}
             if moved and not graphs.is_view(node):
                 finding = _tell(evidence, reuse.backward, graph, index, failed=False)
-                title = f"{named(finding.names[0] if finding.names else '', 'a value')} is computed once, and does not follow {listed(evidence.owners(moved))} as training changes it"
+                title = (
+                    f"{named(finding.names[0] if finding.names else '', 'a value')} is computed once,"
+                    f" and does not follow {listed(evidence.owners(moved))} as training changes it"
+                )
                 used = evidence.site(reuse.backward.stack, "backpropagated here in every iteration", "needed")
                 yield replace(
                     finding, title=title, sites=finding.sites + some(used), iteration=reuse.backward.iteration
@@ -151,7 +154,8 @@ def _tell(evidence: Evidence, call: Backward, graph: Graph, culprit: int, failed
     notes = []
     if only_here and remedy.startswith("detach"):
         notes.append(
-            f"{listed(evidence.owners(only_here))} would then get no gradient: use the value in the iteration that makes it"
+            f"{listed(evidence.owners(only_here))} would then get no gradient:"
+            " use the value in the iteration that makes it"
         )
     return Finding(
         "stale-graph",
@@ -220,7 +224,10 @@ def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[
                 f"compute `{name}` inside the loop, so that each iteration has its own graph{frozen}",
                 at,
             )
-        advice = f"make `{name}` a constant with .detach() or torch.no_grad(); if gradients should flow through it, compute it inside the loop"
+        advice = (
+            f"make `{name}` a constant with .detach() or torch.no_grad(); if gradients should flow through it,"
+            " compute it inside the loop"
+        )
         return "detach-made", advice, at
     if store is not None and store.kind == "collect":
         if default := _mutable_default(evidence, store):
@@ -237,7 +244,8 @@ def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[
         how = f"{name} = {_detached(name, carrier.names)} after each backward call, or detach the value that is stored"
         return (
             "detach-stored",
-            f"cut the history between iterations: {how if rebinds else f'detach the value that is written into `{name}`'}",
+            "cut the history between iterations:"
+            f" {how if rebinds else f'detach the value that is written into `{name}`'}",
             store.span,
         )
     if isinstance(
@@ -255,7 +263,8 @@ def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[
     ]
     return (
         "detach-carried",
-        f"cut the history between iterations: {'; '.join(f'{one} = {_detached(one, carrier.names)}' for one in plain or [name])}",
+        "cut the history between iterations:"
+        f" {'; '.join(f'{one} = {_detached(one, carrier.names)}' for one in plain or [name])}",
         None,
     )
 

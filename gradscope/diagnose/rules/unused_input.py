@@ -37,7 +37,10 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
             "it is a new tensor, made beside the one that was used",
             evidence.site(tensor.made, f"`{name}` is made here, and the output never uses it", "made"),
         )
-        advice = "take the gradient of the tensor that the forward pass used, and slice or reshape that; or compute the output from this one"
+        advice = (
+            "take the gradient of the tensor that the forward pass used, and slice or reshape that;"
+            " or compute the output from this one"
+        )
         extra = tuple(evidence.names_at(tensor.made))
     elif cut is not None:
         account = cuts.account_of(evidence, cut)

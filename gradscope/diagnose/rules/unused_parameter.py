@@ -85,7 +85,8 @@ def _tell(evidence: Evidence, parameters: set[ParameterId], severity: Severity) 
         gather(owners[:4], evidence.names_at(used.used if used else facts[0].born)),
         advice,
         (
-            f"{counted(len(parameters), 'parameter')} got no gradient in {counted(evidence.record.iterations, 'iteration')}",
+            f"{counted(len(parameters), 'parameter')} got no gradient in"
+            f" {counted(evidence.record.iterations, 'iteration')}",
         ),
         parameters=tuple(sorted(parameters)),
         story=evidence.story(

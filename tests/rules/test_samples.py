@@ -1,0 +1,38 @@
+"""Every sample, and both examples of every explanation page, get the finding that they state."""
+
+import re
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+from programs import assert_explained, assert_quiet, run
+
+from gradscope.findings import CODES
+
+SAMPLES = sorted((Path(__file__).parents[2] / "sample_models").glob("*.py"))
+
+
+def stated_code(sample):
+    return re.search(r"^Finding: (\S+)", sample.read_text(), re.MULTILINE)[1]
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
+def test_sample(sample):
+    result = run(sample.read_text().replace('__name__ == "__main__"', "True"), prelude="")
+    if stated_code(sample) == "none":
+        assert_quiet(result)
+    else:
+        assert_explained(result, stated_code(sample))
+
+
+def test_every_code_has_a_sample():
+    assert {stated_code(sample) for sample in SAMPLES} == {*CODES, "none"}
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_explanation(code):
+    page = (files("gradscope") / "explanations" / f"{code}.md").read_text()
+    wrong, right = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]
+    assert [finding.code for finding in run(wrong, prelude="").alarms] == [code]
+    assert run(right, prelude="").error is None
+    assert run(right, prelude="").alarms == []

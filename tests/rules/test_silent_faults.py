@@ -1,0 +1,220 @@
+"""Faults that raise nothing."""
+
+import pytest
+from programs import assert_explained, programs, run
+
+FAULTS = """
+=== a sum of losses | graph-growth | total | .item()
+model, total = mlp(), 0
+opt = sgd(model)
+for _ in range(10):
+    loss = model(x).sum()
+    opt.zero_grad(); loss.backward(); opt.step()
+    total += loss  # cause
+=== a list of losses | graph-growth | losses
+model, losses = mlp(), []
+opt = sgd(model)
+for _ in range(10):
+    loss = model(x).sum()
+    opt.zero_grad(); loss.backward(); opt.step()
+    losses.append(loss)  # cause
+=== a validation sum | graph-growth | total | no_grad
+model, total = mlp(), 0
+for _ in range(30):
+    total = total + model(x).sum()  # cause
+=== a value from before the loop, retained | stale-graph | scale | inside the loop
+raw = torch.ones(4, requires_grad=True)
+opt = torch.optim.SGD([raw], 0.01)
+scale = raw.exp()  # cause
+for _ in range(8):
+    opt.zero_grad(); (x * scale).sum().backward(retain_graph=True); opt.step()
+=== an encoder behind a detach | graph-cut | encoder
+encoder, head = mlp(4), mlp()
+opt = sgd(encoder, head)
+for _ in range(4):
+    code = encoder(x).detach()  # cause
+    opt.zero_grad(); head(code).sum().backward(); opt.step()
+=== requires_grad forced on the loss | graph-cut | model
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    loss = model(x).argmax(0).float().sum()  # cause
+    loss.requires_grad = True
+    opt.zero_grad(); loss.backward(); opt.step()
+=== a penalty added as a float | graph-cut | penalty | only for logging
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    out = model(x)
+    penalty = out.abs().mean().item()  # cause
+    loss = F.mse_loss(out, y) + 0.1 * penalty
+    opt.zero_grad(); loss.backward(); opt.step()
+=== weight decay from .data | graph-cut
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    decay = sum(p.data.square().sum() for p in model.parameters())  # cause
+    opt.zero_grad(); (F.mse_loss(model(x), y) + decay).backward(); opt.step()
+=== a penalty from .grad | graph-cut | | create_graph
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    t = x.clone().requires_grad_()
+    model(t).sum().backward()  # cause
+    loss = F.mse_loss(model(x), y) + t.grad.norm()
+    opt.zero_grad(); loss.backward(); opt.step()
+=== a term through floor | graph-cut | | straight-through
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    out = model(x)
+    cost = out.floor().mean()  # cause
+    opt.zero_grad(); (F.mse_loss(out, y) + cost).backward(); opt.step()
+=== a layer that is only printed | unused-parameter | spare
+model = mlp()
+spare = nn.Linear(2, 2)  # cause
+opt = sgd(model, spare)
+for _ in range(4):
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
+print(spare.bias.norm())
+=== a plain tensor on a module | not-optimized | scale | nn.Parameter
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+        self.scale = torch.ones(1, requires_grad=True)  # cause
+    def forward(self, t):
+        return self.body(t) * self.scale
+net = Net()
+opt = sgd(net)
+for _ in range(4):
+    opt.zero_grad(); net(x).sum().backward(); opt.step()
+=== a layer made in every forward pass | not-optimized
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp(4)
+    def forward(self, t):
+        return nn.Linear(4, 1)(self.body(t))  # cause
+net = Net()
+opt = sgd(net)
+for _ in range(4):
+    opt.zero_grad(); net(x).sum().backward(); opt.step()
+=== a tensor replaced after the optimizer took it | not-optimized | z
+z = torch.randn(6, 4, requires_grad=True)
+opt = torch.optim.SGD([z], 0.1)
+for _ in range(4):
+    opt.zero_grad(); z.square().sum().backward(); opt.step()
+    z = z.clamp(-1, 1).detach().requires_grad_()  # cause
+=== updates by hand that never clear | grad-lifecycle | w | None
+w = torch.randn(4, requires_grad=True)
+for _ in range(4):
+    (x @ w).sum().backward()  # cause
+    with torch.no_grad():
+        w -= 0.1 * w.grad
+=== zero_grad between backward and step | grad-lifecycle | opt | only after
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    model(x).sum().backward()
+    opt.zero_grad(set_to_none=False)  # cause
+    opt.step()
+=== no step | grad-lifecycle | opt | step()
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    opt.zero_grad()
+    model(x).sum().backward()  # cause
+=== the generator's loss leaks into the critic | grad-lifecycle | opt_d | just before
+g, d = mlp(4), mlp()
+opt_g, opt_d = sgd(g), sgd(d)
+for _ in range(4):
+    d(g(x).detach()).mean().backward()  # cause
+    opt_d.step(); opt_d.zero_grad()
+    (-d(g(x))).mean().backward()
+    opt_g.step(); opt_g.zero_grad()
+=== a history of one gradient tensor | grad-aliasing | history | clone
+model, history = mlp(), []
+opt = sgd(model)
+for _ in range(5):
+    opt.zero_grad(set_to_none=False); model(x).square().sum().backward(); opt.step()
+    history.append(model[0].weight.grad)  # cause
+print([g.norm() for g in history])
+=== a detached gradient | grad-aliasing | first
+w = torch.randn(4, requires_grad=True)
+(x @ w).sum().backward()
+first = w.grad.detach()  # cause
+w.grad.zero_()
+w.square().sum().backward()
+print(first @ w.grad)
+=== a logarithm of zero | nonfinite | p | log_softmax
+model = mlp(3)
+opt = sgd(model)
+for step in range(8):
+    p = (model(x) * (1000 if step == 5 else 1)).softmax(1)
+    loss = -p.log().mean()  # cause
+    opt.zero_grad(); loss.backward(); opt.step()
+=== NaN in the data | nonfinite | batch | clean the data
+model = mlp()
+opt = sgd(model)
+for step in range(8):
+    batch = x.clone()
+    batch[0, 0] = float("nan") if step == 5 else 0
+    loss = model(batch).sum()  # cause
+    opt.zero_grad(); loss.backward(); opt.step()
+=== a constant column is standardised | nonfinite | | divisor
+model = mlp()
+opt = sgd(model)
+x[:, 0] = 1
+data = (x - x.mean(0)) / x.std(0)  # cause
+opt.zero_grad(); model(data).sum().backward(); opt.step()
+=== NaN targets that are masked too late | nonfinite
+model = mlp()
+opt = sgd(model)
+for step in range(8):
+    target = y.clone()
+    target[0] = float("nan") if step == 5 else 0
+    error = (model(x) - target) ** 2  # cause
+    opt.zero_grad(); error[~target.isnan()].mean().backward(); opt.step()
+=== a row that is wholly masked | nonfinite | scores | unmasked
+scores = mlp(3)(x).masked_fill(torch.arange(6)[:, None] == 0, float("-inf"))
+weights = scores.softmax(1)  # cause
+(weights * x[:, :3]).sum().backward()
+=== the mean of nothing | nonfinite | | empty
+out = mlp()(x)
+part = out[y > 100].mean()  # cause
+(part + out.sum()).backward()
+=== a script that stops at a NaN loss | nonfinite
+out = (mlp()(x) - 10).sqrt()  # cause
+if torch.isnan(out.sum()):
+    raise ValueError("NaN")
+=== a clamp through .data before backward | modified-inplace | weight
+model = mlp()
+loss = model(x).sum()
+model[2].weight.data.clamp_(-0.1, 0.1)  # cause
+loss.backward()
+=== a late-bound layer without reentrance | checkpoint | layers | bind
+layers, h = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), x.requires_grad_()
+for layer in layers:
+    h = checkpoint(lambda t: layer(t).tanh(), h, use_reentrant=False)  # cause
+h.sum().backward()
+"""
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("body", "expected"), list(programs(FAULTS)))
+def test_silent_fault(body, expected):
+    assert_explained(run(body), *expected)
+
+
+def test_growth_tells_activations_from_spent_nodes():
+    loop = """
+        model, kept = mlp(), []
+        opt = sgd(model)
+        for _ in range(10):
+            loss = model(x).sum()
+            opt.zero_grad(); loss.backward(); opt.step()
+            kept.append({})
+    """
+    assert "no activations" in run(loop.format("loss")).alarms[0].notes[0]
+    assert "of saved tensors" in run(loop.format("model(x)")).alarms[0].notes[0]
