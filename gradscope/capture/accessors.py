@@ -45,12 +45,16 @@ class Accessors:
         caller: FrameType | None,
     ) -> Any:
         session, name = self._session, operation.name
-        if name == "grad" and caller and str(caller.f_globals.get("__name__")).startswith(("torch.optim", "torch.nn")):
-            # torch's own loops fetch every gradient several times, and keep none.
-            gradient = function(*args)
-            if gradient is not None:
-                session.guarded(session.gradients.note_fetch, args[0], gradient, None)
-            return gradient
+        if name in ("grad", "grad=") and caller is not None and _is_torch(caller):
+            # The commonest calls of all: torch's own loops make several for each parameter, and keep no reference.
+            if name == "grad":
+                gradient = function(*args)
+                if gradient is not None:
+                    session.guarded(session.gradients.note_fetch, args[0], gradient, None)
+                return gradient
+            if args[-1] is None:
+                session.guarded(self._drop_gradient, args[0], caller)
+                return function(*args)
         site = session.guarded(session.sites.locate, caller) or session.sites.unknown
         session.clock.order += 1
         with internals.no_subclass_dispatch():
@@ -67,6 +71,9 @@ class Accessors:
             with internals.no_subclass_dispatch():
                 session.guarded(handler, site, args[0], result if name == "grad" else [*args, None][1], before)
         return result
+
+    def _drop_gradient(self, tensor: Tensor, caller: FrameType) -> None:
+        self._session.gradients.note_assignment(tensor, None, self._session.sites.locate(caller), False)
 
     def _before(self, name: str, site: Site, args: tuple[Any, ...]) -> Any:
         session = self._session
@@ -132,3 +139,7 @@ class Accessors:
             self._session.leaves.of(tensor).facts.exposed = True
         else:
             self._session.record.watched = True
+
+
+def _is_torch(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("torch.optim", "torch.nn"))

@@ -56,6 +56,12 @@ class Archive:
             graphs.append(graph)
         return index
 
+    def merge_iterations(self) -> None:
+        """What was taken for several iterations was all the first."""
+        for call in self._record.backwards:
+            call.iteration = 1
+        self._recent.clear()
+
     def keep_recent(self) -> None:
         """Something happened in these iterations, so they stay."""
         for iteration, calls in self._recent.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -21,6 +22,8 @@ from gradscope.record.graph import Backward, Graph
 if TYPE_CHECKING:
     from gradscope.capture.finiteness import Watch
     from gradscope.capture.session import Session
+
+_site_of = attrgetter("site")
 
 
 class Pass:
@@ -46,7 +49,8 @@ class Pass:
         self._read_nodes()
         wanted = {id(one) for one in inputs}
         self.receivers = [pair for pair in self.reached if not inputs or id(pair[1]) in wanted]
-        self.form = hash((*self.kinds, *[stamp.site for stamp in self.stamps]))
+        self.form = hash((tuple(self.kinds), tuple(map(_site_of, self.stamps))))
+        self.compiled = any(kind.__name__ == internals.COMPILED_NODE for kind in set(self.kinds))
         self.watch: Watch | None = None
         self._graph: Graph | None = None
 
@@ -60,9 +64,10 @@ class Pass:
         self._session.archive.keep_recent()
         return replace(self.call, graph=self._session.archive.keep(self.graph()))
 
-    def note_ran(self) -> None:
+    def note_ran(self, after: int = -1) -> None:
+        """The engine runs the newest nodes first, so a call that failed has run those made `after` the culprit."""
         freed = None if self.call.retain_graph else (self.site, self.call.iteration)
-        for stamp in self.stamps:
+        for stamp in self.stamps if after < 0 else [one for one in self.stamps if one.order > after]:
             site = stamp.site
             if stamp.visits:
                 site.rewalked += 1
@@ -121,7 +126,3 @@ def _node_of(value: object) -> AutogradNode | None:
     if isinstance(value, GradientEdge):
         return value.node
     return value.grad_fn if isinstance(value, Tensor) else None
-
-
-def is_compiled(kind: type) -> bool:
-    return kind.__name__ == internals.COMPILED_NODE

@@ -93,7 +93,7 @@ class Compiler:
                 CompiledOp(
                     op=name,
                     stack=session.sites.intern(Stack((*outer, *inner))),
-                    inputs=tuple(index.get(one, -1) for one in node.all_input_nodes),
+                    inputs=tuple(index.get(one) for one in node.all_input_nodes),
                     numbers=tuple(float(one) for one in node.args if type(one) in (int, float) and abs(one) < 1e300),
                     in_place=underscored or node.target in _AUGMENTED or node.kwargs.get("inplace") is True,
                 )

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from gradscope.capture import internals
-from gradscope.capture.backward import Pass, is_compiled
+from gradscope.capture.backward import Pass
 from gradscope.capture.leaves import Leaf
 from gradscope.capture.marks import bits
 from gradscope.capture.overwrites import HiddenWrites
+from gradscope.capture.sites import Site
 from gradscope.capture.stamps import Stamp
 from gradscope.capture.tracebacks import hide_own_frames
 from gradscope.record.facts import CallSummary, Reuse
@@ -53,9 +54,16 @@ class Engine:
             if torch.compiler.is_compiling() or internals.is_compiling() or not session.active:
                 return original(outputs, *args, **kwargs)
             arguments = dict(zip(_ARGUMENTS, args, strict=False), **kwargs)
+            site = session.guarded(session.sites.locate, sys._getframe()) or session.sites.unknown
+            if (
+                (earlier := self._summaries.get(site.id))
+                and session.clock.has_closed(site)
+                and session.gradients.last_update > earlier.order
+            ):
+                session.clock.end()
             session.announce_iterations()
             with internals.unobserved():
-                current = session.guarded(self._begin, outputs, arguments)
+                current = session.guarded(self._begin, site, outputs, arguments)
             outermost = self._outermost is None
             if outermost:
                 self._outermost = current
@@ -86,7 +94,7 @@ class Engine:
         session, thread, anomaly = self._session, self._session.thread, self._session.anomaly
         # Nodes made under anomaly mode point back at the node that made them, which can close a cycle.
         paused = current is not None and current.call.create_graph
-        observed = current is not None and not any(map(is_compiled, set(current.kinds)))
+        observed = current is not None and not current.compiled
         outer_site, thread.site = thread.site, None
         session.clock.backward_depth += 1
         Stamp.shown.clear()
@@ -110,9 +118,8 @@ class Engine:
             session.clock.backward_depth -= 1
             thread.site = outer_site
 
-    def _begin(self, outputs: Any, arguments: dict[str, Any]) -> Pass:
+    def _begin(self, site: Site, outputs: Any, arguments: dict[str, Any]) -> Pass:
         session = self._session
-        site = session.sites.locate(sys._getframe())
         session.clock.order += 1
         call = Backward(
             site.id,
@@ -167,7 +174,7 @@ class Engine:
         for leaf, _ in current.receivers:
             summary.parameters.add(leaf.id)
             leaf.facts.differentiated |= current.call.kind == "grad"
-        if any(map(is_compiled, set(current.kinds))):
+        if current.compiled:
             session.limit("inside torch.compile regions single operations are not seen, only the region as a whole")
 
     def _finish(self, current: Pass, result: Any) -> None:

@@ -52,6 +52,8 @@ class Failures:
     def in_backward(self, error: Exception, current: Pass, seeds: Any) -> None:
         session = self._session
         failure = self._open(error, current.site.id, current.call.kind)
+        session.clock.after_backward()
+        session.clock.may_close(current.site)
         if failure is None:
             return
         failure.backward = current.kept()
@@ -65,6 +67,8 @@ class Failures:
             if not failure.freed:
                 failure.overwrite = overwrite_behind(session, node, failure.message)
             failure.function = session.functions.facts_of(node)
+            if stamp is not None:
+                current.note_ran(after=stamp.order)
             if session.anomaly.wanted and current.watch:
                 failure.values = current.watch.operands or operands_under(session, [node], current.nodes)
         inside = [(entry.tb_frame, entry.tb_lasti) for entry in entries_of(error)]

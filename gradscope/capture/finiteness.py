@@ -94,8 +94,7 @@ class Finiteness:
         watch = current.watch
         if watch is None:
             return
-        pairs = [(leaf, values) for leaf, one in gradients if (values := internals.readable(one)) is not None]
-        pairs = [pair for pair in pairs if pair[1].numel()]
+        pairs = [(leaf, values) for leaf, one in gradients if (values := _values_of(leaf, one)) is not None]
         spoiled: list[Leaf | None] = []
         for (leaf, values), norm in zip(pairs, internals.norms([values for _, values in pairs]), strict=True):
             finite = math.isfinite(norm)
@@ -208,6 +207,17 @@ class Finiteness:
             blockages.append(
                 Blockage(type(node).__name__, stamp.site.id, current.call.iteration, tuple(sorted(behind)))
             )
+
+
+def _values_of(leaf: Leaf | None, gradient: Tensor) -> Tensor | None:
+    if leaf and leaf.has_plain_gradients and gradient.is_cpu and not (gradient.requires_grad or gradient.is_sparse):
+        return gradient
+    values = internals.readable(gradient)
+    if values is None or not values.numel():
+        return None
+    if leaf is not None:
+        leaf.has_plain_gradients = values is gradient and leaf.facts.instances == 1
+    return values
 
 
 def _finite(number: complex) -> bool:

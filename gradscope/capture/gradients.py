@@ -30,6 +30,7 @@ class Gradients:
         self._kept: dict[object, KeptGradient] = {}
         self._last_use: dict[object, tuple[int, int]] = {}
         self.pending: set[Leaf] = set()  # filled by backward since the last step
+        self.last_update = 0  # when any weight was last written to
         self.have_history = False  # some `.grad` is itself part of a graph
         self.mark = 0  # of the latest backward call that built no graph of its own
 
@@ -136,7 +137,7 @@ class Gradients:
         session.leaves.watch_movement(leaf, tensor)
 
     def note_update(self, leaf: Leaf, site: Site) -> None:
-        leaf.updated = self._session.clock.order
+        leaf.updated = self.last_update = self._session.clock.order
         if "loading" in site.stack.within:
             leaf.facts.loaded = True
         if leaf.facts.used is not None or leaf.facts.gradients or self._session.record.calls:

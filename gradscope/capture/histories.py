@@ -32,6 +32,7 @@ class Histories:
         self._session = session
         self.start = Trail((), 0)
         self._trails: list[Trail] = []
+        self._latest: object = None
         self.leaves: list[Leaf] = []
 
     def note(self, leaf: Leaf, kind: EventKind, site: Site, optimizer: int | None = None) -> None:
@@ -49,9 +50,10 @@ class Histories:
 
     def note_in_timeline(self, kind: EventKind, site: Site, optimizer: int | None = None) -> None:
         timeline = self._session.record.timeline
-        if len(timeline) < LONGEST_TIMELINE:
-            entry = self._session.clock.iteration, Event(kind, site.id, optimizer)
-            timeline += [entry] * (entry not in timeline[-1:])
+        entry = self._session.clock.iteration, kind, site, optimizer
+        if entry != self._latest and len(timeline) < LONGEST_TIMELINE:
+            timeline.append((entry[0], Event(kind, site.id, optimizer)))
+        self._latest = entry
 
     def so_far(self) -> list[History]:
         counts = {trail: trail.ended.copy() for trail in self._trails}

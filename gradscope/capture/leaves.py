@@ -31,6 +31,7 @@ class Leaf:
         self.value = value
         self.trail = trail  # what has happened to its gradient since the last clearing
         self.fingerprint: object = None
+        self.has_plain_gradients = False  # their values can be read as they are
         self.updated = 0  # when the weight was last written to
         self.zeroed = False  # `.grad` was cleared in place and not filled since
         self.lineage = self.generation = 0
@@ -53,7 +54,9 @@ class Leaves:
         self._session.patches.wrap(Parameter, "__new__", self._constructor, "parameters have no source lines")
 
     def of(self, tensor: Tensor) -> Leaf:
-        value = self._session.values.of(tensor)
+        value = self._session.values.by_id.get(id(tensor))
+        if value is None or value.ref() is not tensor:
+            value = self._session.values.of(tensor)
         return value.leaf or self._enrol(tensor, value)
 
     def place(self, tensor: Tensor, place: Place) -> None:
@@ -65,8 +68,11 @@ class Leaves:
             facts.model = place.model
             facts.name, facts.unregistered, facts.in_library = place.name, place.unregistered, place.in_library
 
-    def note_use(self, leaf: Leaf, site: Site) -> None:
-        facts = leaf.facts
+    def note_use(self, tensor: Tensor, site: Site) -> None:
+        leaf = self.of(tensor)
+        leaf.value.used, facts = True, leaf.facts
+        if facts.used is not None:
+            return
         facts.used, facts.used_order, facts.trainable = site.id, self._session.clock.order, True
         facts.evaluating = is_evaluating()
         self.name_new()

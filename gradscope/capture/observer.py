@@ -59,7 +59,10 @@ class Observer(TorchFunctionMode):
                 if kwargs:
                     tensors_in(kwargs.values(), tensors)
                 before = None
-                if operation.writes or operation.may_write or kwargs or clock.closer is not None:
+                writes = operation.writes or (
+                    kwargs and (kwargs.get("inplace") is True or kwargs.get("out") is not None)
+                )
+                if writes or operation.may_write or clock.closer is not None:
                     with internals.no_subclass_dispatch():
                         before = self._prepare(operation, site, tensors, args, kwargs)
             except Exception as error:
@@ -74,8 +77,7 @@ class Observer(TorchFunctionMode):
             try:
                 result = site.relay(func, args, kwargs)
             except RuntimeError as error:
-                writes = operation.writes or bool(before and before[0])
-                session.guarded(session.failures.in_operation, error, operation.name, site, tensors, writes)
+                session.guarded(session.failures.in_operation, error, operation.name, site, tensors, bool(writes))
                 raise
             finally:
                 thread.site = outer
@@ -109,7 +111,7 @@ class Observer(TorchFunctionMode):
             session.clock.end(session.clock.iterations_ended_at(site))
         if operation.writes or kwargs.get("inplace") is True:
             targets = tensors_in(args[:1], []) if args else tensors[:1]
-        elif "out" in kwargs:
+        elif kwargs.get("out") is not None:
             targets = tensors_in([kwargs["out"]], [])
         elif operation.may_write:
             return [], [version_of(tensor) for tensor in tensors], None

@@ -58,7 +58,7 @@ class Operation:
     inert: bool  # it only asks about a tensor's form
     special: bool  # it has a handler of its own
     writes: bool  # to its first argument
-    may_write: bool  # it is written in Python, or by a third party, and may write to any argument
+    may_write: bool  # its name does not tell whether it writes to an argument
     escapes: bool
     values_used: int | None  # how many leading tensors give values, not only a shape or a type; None for all
     cut: MarkKind | None
@@ -82,7 +82,7 @@ def classify(function: Callable[..., Any]) -> Operation:
         inert=inert,
         special=name in _SPECIAL,
         writes=underscored or name in _AUGMENTED,
-        may_write=type(function) is FunctionType or type(function).__name__.startswith("OpOverload"),
+        may_write=name.startswith("embedding") or _is_foreign(function),
         escapes=name in _ESCAPES,
         values_used=0 if name in _FORM_ONLY else 1 if name in _FIRST_ONLY else None,
         cut=_CUTS.get(name),
@@ -90,6 +90,12 @@ def classify(function: Callable[..., Any]) -> Operation:
         singular=name in _SINGULAR,
         additive=name.strip("_") in ("add", "sub", "radd", "rsub"),
     )
+
+
+def _is_foreign(function: Callable[..., Any]) -> bool:
+    if type(function) is FunctionType:
+        return function.__module__ not in ("torch.nn.functional", "torch.functional", "torch._tensor")
+    return type(function).__name__.startswith("OpOverload")
 
 
 def tensors_in(values: Any, found: list[Tensor], depth: int = 0) -> list[Tensor]:

@@ -186,7 +186,7 @@ class Optimizers:
                 unversioned = tracked.noted and internals.version_of(tensor) == version
                 session.writes.log("step", site, tensor, tracked.id, unversioned)
                 leaf = session.leaves.of(tensor)
-                leaf.updated = session.clock.order
+                leaf.updated = session.gradients.last_update = session.clock.order
                 session.finiteness.note_update(leaf)
         tracked.last_step = session.clock.iteration, session.nodes
         if not session.clock.backward_depth:

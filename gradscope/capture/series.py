@@ -31,6 +31,9 @@ class Series:
     def note_norm(self, leaf: Leaf, norm: float) -> None:
         self._norms[leaf] = norm
 
+    def restart(self) -> None:
+        self._samples, self._stride = [], 1
+
     def close(self, iteration: int, live_nodes: int, held_bytes: int) -> None:
         if (iteration - 1) % self._stride == 0:
             self._samples.append(self._sample(iteration, live_nodes, held_bytes))

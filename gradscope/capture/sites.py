@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from gradscope.capture.calltree import Call, CallTree
 from gradscope.capture.internals import MODULE_CALL
-from gradscope.capture.tracebacks import RELAY_NAME, is_own
-from gradscope.capture.usercode import ROOT_FUNCTION, UserCode, frames_from
+from gradscope.capture.tracebacks import DETOUR, RELAY_NAME, is_own
+from gradscope.capture.usercode import UserCode, frames_from
 from gradscope.record.places import Context, Span, Stack, StackId
 
 MOST_SITES = 50_000
@@ -65,10 +65,9 @@ class Sites:
         self._name_module = name_module
         self._limits = limits
         self._stack_ids: dict[Stack, StackId] = {}
-        self._by_offsets: dict[tuple[int, ...], tuple[Site, weakref.ref[Any] | None]] = {}
         self._by_positions: dict[object, Site] = {}
         self._codes: dict[int, tuple[CodeType, list[Any]]] = {}  # held, so that their ids stay theirs
-        self._root: CodeType | None = None
+        self.calls = CallTree()
         self.stacks: list[Stack] = []
         self.unknown = Site(self.intern(Stack()), Stack())
 
@@ -78,28 +77,15 @@ class Sites:
             self.stacks.append(stack)
         return found
 
-    def locate(self, start: FrameType | None) -> Site:
-        offsets: list[int] = []
-        module, frame, root = None, start, self._root
-        while frame is not None:
-            code = frame.f_code
-            if code is root:
-                break
-            if code is MODULE_CALL and module is None:
-                module = frame.f_locals["self"]
-                offsets.append(id(module))
-            offsets += (id(code), frame.f_lasti)
-            frame = frame.f_back
-        key = tuple(offsets)
-        known = self._by_offsets.get(key)
-        if known is not None and (known[1] is None or known[1]() is module):
-            return known[0]
-        if start is None:
+    def locate(self, frame: FrameType | None) -> Site:
+        if frame is None:
             return self.unknown
-        if len(self._by_offsets) >= 2 * MOST_SITES:
-            self._by_offsets.clear()
-        site = self._describe(start, module)
-        self._by_offsets[key] = site, None if module is None else weakref.ref(module)
+        call: Any = frame.f_trace
+        if type(call) is not Call or call.tree is not self.calls:
+            call = self.calls.enter(frame)
+        site: Site | None = call.sites.get(frame.f_lasti)
+        if site is None:
+            site = call.sites[frame.f_lasti] = self._describe(frame, call.module and call.module())
         return site
 
     def of_positions(self, frames: list[tuple[FrameType, int]]) -> StackId:
@@ -108,10 +94,7 @@ class Sites:
         return self.intern(Stack(tuple(spans)))
 
     def _describe(self, start: FrameType, module: Any) -> Site:
-        everything = frames_from(start)
-        if everything and (root := everything[-1].f_back) is not None and root.f_code.co_name == ROOT_FUNCTION:
-            self._root = root.f_code
-        frames = _without_detours(everything)
+        frames = _without_detours(frames_from(start))
         path = [(id(frame.f_code), self._position(frame, frame.f_lasti), frame.f_lasti) for frame in frames[::-1]]
         if len(self._by_positions) >= MOST_SITES:
             # Recursion makes stacks without end: from here on the innermost frames stand for the whole.
@@ -186,7 +169,7 @@ def _without_detours(frames: list[FrameType]) -> list[FrameType]:
     """Drop our frames, and those that a call passes through only because a function mode is active."""
     kept, skip = [], False
     for frame in frames:
-        detour = frame.f_code.co_name == "handle_torch_function"
+        detour = frame.f_code.co_name == DETOUR
         if not (skip or detour or is_own(frame.f_code)):
             kept.append(frame)
         skip = detour

@@ -44,7 +44,7 @@ def graph_of(session: Session, nodes: list[AutogradNode], roots: list[AutogradNo
         plain.saved = shared.setdefault(saved, saved)
         if stamp := stamp_of(node):
             plain.stack, plain.order, plain.visits = stamp.site.id, stamp.order, stamp.visits
-            plain.age = iteration - stamp.moment.iteration
+            plain.age = max(iteration - stamp.moment.iteration, 0)
             if stamp.marks:
                 plain.marks = tuple(bits(stamp.marks))
             if stamp.freed:

@@ -7,6 +7,7 @@ from types import CodeType, TracebackType
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 RELAY_NAME = "<gradscope relay>"
+DETOUR = "handle_torch_function"
 
 
 def is_own(code: CodeType) -> bool:
@@ -33,10 +34,12 @@ def hide_own_frames(error: BaseException) -> None:
     for link in exception_chain(error):
         kept: list[TracebackType] = []
         for entry in entries_of(link):
-            if not is_own(entry.tb_frame.f_code):
+            code = entry.tb_frame.f_code
+            # A function that hands itself to our mode is entered twice.
+            if len(kept) > 1 and kept[-1].tb_frame.f_code.co_name == DETOUR and kept[-2].tb_frame.f_code is code:
+                del kept[-2:]
+            if not is_own(code):
                 kept.append(entry)
-            elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
-                del kept[-2:]  # the detour through our mode, and the function that took it
         following = None
         for entry in reversed(kept):
             entry.tb_next = following

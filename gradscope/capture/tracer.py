@@ -28,14 +28,14 @@ class Tracer:
 
     def __init__(self, options: TraceOptions, on_iteration: Callable[[int], None] | None = None) -> None:
         self._session = Session(options, on_iteration)
+        self._parts = Engine(self._session), Optimizers(self._session), Compiler(self._session)
         self._session.record.process.versions = {"torch": str(torch.__version__)}
 
     def attach(self) -> None:
         session = self._session
         session.active = True
         Tracer.attached.append(self)
-        parts = (Engine(session), Optimizers(session), Compiler(session))
-        for part in (session.anomaly, session.leaves, session.functions, *parts, session.presence):
+        for part in (session.anomaly, session.leaves, session.functions, *self._parts, session.presence):
             session.guarded(part.install)
         session.patches.wrap(torch.utils, "swap_tensors", session.values.swapper, "tensors cannot be swapped")
         if not internals.SAVED_DATA_IS_VISIBLE:
@@ -49,6 +49,7 @@ class Tracer:
         session.guarded(session.leaves.check_movement)
         session.active = False
         session.patches.undo()
+        session.sites.calls.leave()
         Tracer.attached[:] = [tracer for tracer in Tracer.attached if tracer is not self]
 
     def abandon(self) -> None:
@@ -65,6 +66,10 @@ class Tracer:
     def step(self) -> None:
         """End an iteration by hand. From the first such call on, none is inferred."""
         clock = self._session.clock
+        if not clock.by_hand:
+            clock.iteration = clock.moment.iteration = 1
+            self._session.archive.merge_iterations()
+            self._session.series.restart()
         clock.by_hand, clock.closer = True, None
         clock.end()
         self._session.announce_iterations()

@@ -22,6 +22,7 @@ class Value:
     order = 0
     marks = 0  # one bit for each of `Record.marks` that it derives from
     leaf: Leaf | None = None  # that it is
+    used = False  # a graph has been built on it
     base: Value | None = None  # that it shares memory with
     weight_of: Leaf | None = None  # the leaf that it shares memory with
     unversioned = False  # writes through it escape the version check, as with `.data`
@@ -36,20 +37,20 @@ class Value:
 
 class Values:
     def __init__(self) -> None:
-        self._by_id: dict[int, Value] = {}
+        self.by_id: dict[int, Value] = {}
         self._sweep_at = 4096
 
     def get(self, tensor: Tensor) -> Value | None:
-        value = self._by_id.get(id(tensor))
+        value = self.by_id.get(id(tensor))
         return value if value is not None and value.ref() is tensor else None
 
     def of(self, tensor: Tensor) -> Value:
-        value = self._by_id.get(id(tensor))
+        value = self.by_id.get(id(tensor))
         if value is None or value.ref() is not tensor:
-            if len(self._by_id) > self._sweep_at:
-                self._by_id = {key: old for key, old in list(self._by_id.items()) if old.ref() is not None}
-                self._sweep_at = max(4096, 2 * len(self._by_id))
-            value = self._by_id[id(tensor)] = Value()
+            if len(self.by_id) > self._sweep_at:
+                self.by_id = {key: old for key, old in list(self.by_id.items()) if old.ref() is not None}
+                self._sweep_at = max(4096, 2 * len(self.by_id))
+            value = self.by_id[id(tensor)] = Value()
             value.ref = weakref.ref(tensor)
         return value
 

@@ -39,7 +39,9 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
 def reachable(frames: list[FrameType], into_modules: bool = True) -> Iterator[tuple[Name, Any]]:
     """Objects by their shortest expressions, nearest first. A tensor is given under each name that it has."""
     queue = deque((name, value, 0) for name, value in _roots(frames))
-    seen: dict[int, Any] = {}  # holds what it has seen, so that no id is used twice
+    seen: dict[int, Any] = {
+        id(frame.f_globals): None for frame in frames
+    }  # holds what it has seen, so that no id is used twice
     budget = MOST_OBJECTS
     while queue:
         name, value, depth = queue.popleft()

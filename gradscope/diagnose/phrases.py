@@ -29,11 +29,11 @@ def shape_text(shape: Iterable[int]) -> str:
 
 
 def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB"):
+    for unit in ("B", "KiB", "MiB"):
         if size < 1000:
             return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} GB"
+        size /= 1024
+    return f"{size:.3g} GiB"
 
 
 def first_sentence(message: str) -> str:

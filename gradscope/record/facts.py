@@ -217,7 +217,7 @@ class CompiledOp(Struct, omit_defaults=True):
 
     op: str
     stack: StackId
-    inputs: tuple[int, ...] = ()  # indices into `Record.compiled`; -1 for an input of the graph
+    inputs: tuple[int | None, ...] = ()  # indices into `Record.compiled`; None for an input of the graph
     numbers: tuple[float, ...] = ()  # its plain arguments
     in_place: bool = False
     failed: bool = False  # its graph did not compile

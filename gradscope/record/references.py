@@ -33,7 +33,7 @@ def check_references(record: Record) -> None:
             searched = incident.operands if isinstance(incident, facts.Nonfinite) else {}
             _check_nodes(record.graphs[incident.backward.graph], incident.node, *searched)
     for operation in record.compiled:
-        for source in operation.inputs:
+        for source in filter(None, operation.inputs):
             _check("compiled", source, len(record.compiled))
 
 

@@ -8,7 +8,6 @@ from gradscope.diagnose.phrases import counted, listed, named
 from gradscope.diagnose.rules.stale_graph import runs_in_loop_of
 from gradscope.findings import Finding, Highlight, Story
 from gradscope.record.facts import CallSummary, Failure
-from gradscope.record.graph import Graph
 from gradscope.record.places import StackId
 from gradscope.record.training import Event
 
@@ -27,7 +26,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     edges = [edge for edge in graphs.border(graph, shared) if edge[1] in on_the_way]
     consumer, last = edges[0] if edges else (None, next(root for root in graph.roots if root in on_the_way))
     made = graph.nodes[last].stack
-    if failing.freed_age and not _is_inner_loop(evidence, graph, made, failure, between):
+    if failing.freed_age and not _is_inner_loop(evidence, made, failure, between):
         return None
 
     binding = evidence.binding(made, len(evidence.stack(first.first.stack).frames) - 1)
@@ -118,14 +117,14 @@ def _events_after(evidence: Evidence, call: CallSummary) -> list[Event]:
     return found
 
 
-def _is_inner_loop(evidence: Evidence, graph: Graph, made: StackId, failure: Failure, between: list[Event]) -> bool:
+def _is_inner_loop(evidence: Evidence, made: StackId, failure: Failure, between: list[Event]) -> bool:
     """A loop over heads or losses counts as iterations, yet its calls are those of one training step."""
     if runs_in_loop_of(evidence, made, failure.stack) or any(event.kind in ("step", "update") for event in between):
         return False
     by_hand = any(one.updated is not None for one in evidence.record.parameters)
     outer = [loop for _, loop in evidence.source.loops(evidence.stack(failure.stack).frames)]
     shares_a_loop = any(loop in outer for _, loop in evidence.source.loops(evidence.stack(made).frames))
-    return not by_hand and (shares_a_loop or not evidence.record.optimizers) and bool(graph.nodes)
+    return bool(outer) and not by_hand and (shares_a_loop or not evidence.record.optimizers)
 
 
 def _entry_in(evidence: Evidence, call: CallSummary, made: StackId) -> StackId | None:

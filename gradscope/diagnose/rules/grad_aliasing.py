@@ -34,18 +34,21 @@ def _stale_take(evidence: Evidence, kept: KeptGradient) -> StackId | None:
         taken = next(same_line, kept.alias)
     else:
         use = evidence.source.node_at(evidence.span(kept.used))
-        fetched = [
-            one for one in kept.retaken if use and evidence.source.node_at(evidence.span(one)) in set(ast.walk(use))
-        ]
+        fetched = [one for one in kept.retaken if _consumer(evidence, one) is use]
         renewed = any(keeps_reference(evidence, one) for one in kept.retaken if one not in fetched)
         if not takes or len(fetched) >= kept.times or (renewed and not kept.references_grew):
-            return None
-        if fetched and any(keeps_reference(evidence, one) for one in fetched) and kept.times == 1:
             return None
         taken = takes[0]
     # Taken once and read after every backward call, it serves as a live view.
     live_view = kept.takes.get(taken, 1) == 1 and kept.generations >= LIVE_VIEW_USES and kept.times == 1
     return None if live_view else taken
+
+
+def _consumer(evidence: Evidence, take: StackId) -> ast.AST | None:
+    """The operation that a fetched `.grad` goes straight into."""
+    around = list(evidence.source.ancestors(evidence.source.node_at(evidence.span(take))))[1:]
+    operations = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.FormattedValue, ast.stmt)
+    return next((node for node in around if isinstance(node, operations)), None)
 
 
 def _line(evidence: Evidence, stack: StackId) -> tuple[str, int] | None:

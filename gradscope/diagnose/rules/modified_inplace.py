@@ -144,13 +144,11 @@ def _in_compiled_code(evidence: Evidence, failure: Failure) -> Finding | None:
         return None
     operations = evidence.record.compiled
     for index, write in enumerate(operations):
-        if not (write.failed and write.in_place and write.inputs and write.inputs[0] >= 0):
+        if not (write.failed and write.in_place and write.inputs) or write.inputs[0] is None:
             continue
         target = _base(operations, write.inputs[0])
-        users = [
-            one for one in operations[target + 1 : index]
-            if one.op not in _KEEPS_NOTHING | _VIEWS and target in [_base(operations, at) for at in one.inputs if at >= 0]
-        ]  # fmt: skip
+        savers = (one for one in operations[target + 1 : index] if one.op not in _KEEPS_NOTHING | _VIEWS)
+        users = [one for one in savers if any(at is not None and _base(operations, at) == target for at in one.inputs)]
         saver = operations[target] if operations[target].op.strip("_") in _KEEPS_RESULT else next(iter(users), None)
         if saver is not None:
             names = evidence.source.names_in(evidence.span(write.stack))
@@ -166,16 +164,13 @@ def _in_compiled_code(evidence: Evidence, failure: Failure) -> Finding | None:
                 some(evidence.site(saver.stack, f"`{saver.op}` saves it here", "saved")),
                 gather(name, names),
                 f"make a new tensor instead: {out_of_place(evidence, write.stack)}",
-                (
-                    "this is inside torch.compile, where tensors are not seen:"
-                    " the write is inferred from the captured graph",
-                ),
+                ("sight ends at torch.compile: the write is inferred from the graph that it captured",),
                 remedy="out-of-place",
             )
     return None
 
 
 def _base(operations: list[CompiledOp], index: int) -> int:
-    while operations[index].op in _VIEWS and operations[index].inputs and operations[index].inputs[0] >= 0:
-        index = operations[index].inputs[0]
+    while operations[index].op in _VIEWS and (source := next(iter(operations[index].inputs), None)) is not None:
+        index = source
     return index

@@ -83,6 +83,12 @@ def _reason(
             idle=frozenset(idle),
         )
     twins = frozenset(other for other in idle if _are_twins(one, record.parameters[other]))
+    replaced = (
+        at
+        for at, other in enumerate(record.parameters)
+        if other.name == one.name != "" and _is_abandoned(evidence, other)
+    )
+    twins |= frozenset(replaced)
     if one.unregistered and one.instances == 1:
         container = one.unregistered != one.name
         advice = "wrap it in nn.Parameter as the last step, after any .to(), .cuda() or arithmetic"
@@ -138,6 +144,10 @@ def _reason(
         "note" if meant else "warning",
         idle=every,
     )
+
+
+def _is_abandoned(evidence: Evidence, one: Parameter) -> bool:
+    return any(evidence.record.optimizers[index].empty_steps > max(one.gradients, 1) for index in one.optimizers)
 
 
 def _are_twins(used: Parameter, idle: Parameter) -> bool:

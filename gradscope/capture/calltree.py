@@ -1,0 +1,77 @@
+"""A tree of Python calls, so that finding an operation's stack costs only the frames that are new.
+
+A frame's callers cannot move while it runs, so each frame can remember its place in the tree. Holding frames would
+keep their variables alive. Instead each frame holds its place, in the one slot that a frame has to spare: `f_trace`.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from types import CodeType, FrameType
+from typing import Any
+
+from gradscope.capture.internals import MODULE_CALL
+
+MOST_CALLS = 200_000
+_RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR  # each resumption may have another caller
+
+
+class Call:
+    """A function, reached by one way. To a debugger it is as good as no trace function."""
+
+    __slots__ = ("callees", "code", "module", "sites", "tree")
+
+    def __init__(self, tree: CallTree, code: CodeType | None, module: weakref.ref[Any] | None) -> None:
+        self.tree = tree
+        self.code = code  # held, so that its id stays its own
+        self.module = module  # the innermost running nn.Module
+        self.callees: dict[tuple[int, int], Call] = {}
+        self.sites: dict[int, Any] = {}  # by offset
+
+    def __call__(self, *_event: object) -> None:
+        return None
+
+    def __bool__(self) -> bool:
+        return False
+
+
+class CallTree:
+    def __init__(self) -> None:
+        self._root = Call(self, None, None)
+        self._size = 0
+
+    def enter(self, innermost: FrameType) -> Call:
+        new = []
+        frame: Any = innermost
+        call, offset = self._root, 0
+        while frame is not None:
+            known = frame.f_trace
+            if type(known) is Call and known.tree is self:
+                call, offset = known, frame.f_lasti
+                break
+            new.append(frame)
+            frame = frame.f_back
+        remember = sys.gettrace() is None
+        for frame in reversed(new):
+            code = frame.f_code
+            module = frame.f_locals["self"] if code is MODULE_CALL else None
+            key = offset, id(code if module is None else module)
+            callee = call.callees.get(key)
+            if callee is None or (module is not None and (callee.module is None or callee.module() is not module)):
+                callee = Call(self, code, call.module if module is None else weakref.ref(module))
+                self._size += key not in call.callees
+                if self._size <= MOST_CALLS:
+                    call.callees[key] = callee
+            call, offset = callee, frame.f_lasti
+            if remember and frame.f_trace is None and not code.co_flags & _RESUMABLE:
+                frame.f_trace = call
+        return call
+
+    def leave(self) -> None:
+        frame: Any = sys._getframe()
+        while frame is not None:
+            if type(frame.f_trace) is Call:
+                frame.f_trace = None
+            frame = frame.f_back
