@@ -7,12 +7,14 @@ import typer
 
 from gradscope import __version__
 from gradscope.cli.explain import explain
+from gradscope.cli.fix import fix
 from gradscope.cli.saved import graph, report, why
 from gradscope.cli.trace import trace
 from gradscope.errors import GradscopeError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"allow_interspersed_args": False})(trace)
+app.command(context_settings={"allow_interspersed_args": False})(fix)
 app.command()(report)
 app.command()(graph)
 app.command()(why)

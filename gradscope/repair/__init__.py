@@ -1,0 +1,1 @@
+"""Findings in, patches out: rules propose candidates, and trials prove or refute them."""

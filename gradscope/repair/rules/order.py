@@ -1,0 +1,94 @@
+"""Weights that change between a forward pass and its backward call."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from gradscope.diagnose.source import called_name
+from gradscope.record.places import Span, StackId
+from gradscope.repair.edits import Candidate, Promise, in_sequence, moved_after, removed
+from gradscope.repair.scene import Scene, Siblings
+from gradscope.repair.syntax import assigned, brief, calls_in, uses_any
+
+_RESTORING = ("copy_", "add_", "sub_", "load_state_dict")
+
+
+def delay_step(scene: Scene) -> Iterator[Candidate]:
+    pair = _write_and_backward(scene)
+    if pair is None:
+        return
+    optimizers = [
+        at for at, one in enumerate(scene.record.optimizers) if _frames(scene, one.stepped) == scene.frames("written")
+    ]
+    held = {at for at, one in enumerate(scene.record.parameters) if set(one.optimizers) & set(optimizers)}
+    fillers = [
+        _frames(scene, call.first.stack)
+        for call in scene.record.calls
+        if call.parameters & held and call.first.kind == "backward"
+    ]
+    # Delayed, the step must apply what it applies now: no other loss's gradients, and none that were cleared.
+    if not held or (scene.frames("needed") in fillers and len(fillers) > 1):
+        return
+    own = {ast.dump(call.func.value) for call in calls_in(pair.first, "step") if isinstance(call.func, ast.Attribute)}
+    cleared = (call.func for one in pair.between for call in calls_in(one, "zero_grad"))
+    if scene.frames("needed") not in fillers and any(
+        isinstance(one, ast.Attribute) and ast.dump(one.value) in own for one in cleared
+    ):
+        return
+    yield Candidate(
+        f"call {brief(pair.first)} after the last backward call",
+        moved_after([pair.first], pair.second),
+        _promise(scene),
+    )
+
+
+def forward_after_step(scene: Scene) -> Iterator[Candidate]:
+    """The second loss is computed too early, and the first does not depend on it."""
+    pair = scene.siblings(scene.frames("saved"), scene.frames("written"))
+    if pair is None or not pair.in_order or not isinstance(pair.first, ast.Assign):
+        return
+    moving: list[ast.stmt] = [pair.first]
+    for one in (*pair.between, pair.second):
+        names = [name for each in moving for name in assigned(each)]
+        if uses_any([one], names):
+            if not isinstance(one, ast.Assign) or one is pair.second:
+                return
+            moving.append(one)
+        elif uses_any(moving, assigned(one)) or set(names) & set(assigned(one)):
+            return
+    promise = Promise((scene.finding.iteration or 1) - 1, 0)
+    yield Candidate(f"compute {brief(pair.first)} after the step", moved_after(moving, pair.second), promise)
+
+
+def delay_write(scene: Scene) -> Iterator[Candidate]:
+    pair = _write_and_backward(scene)
+    if pair is None:
+        return
+    if isinstance(pair.first, ast.With) and not scene.is_exclusive(pair.first):  # the write comes as it is left
+        last, taken = pair.first.body[-1], [*pair.between, pair.second]
+        edits = [*map(removed, taken), in_sequence(last, [last, *taken])]
+        yield Candidate("call backward inside the `with` block", edits, _promise(scene))
+        return
+    if not scene.is_exclusive(pair.first):
+        return
+    # Undoing a perturbation belongs before the step, whose update it would erase. A constraint belongs after it.
+    statement = scene.statement
+    restores = isinstance(statement, ast.Assign) or called_name(scene.node) in _RESTORING
+    restores |= isinstance(statement, ast.AugAssign) and isinstance(statement.op, (ast.Add, ast.Sub))
+    anchor = pair.second if restores else scene.end_of_update(pair.second)
+    summary = f"move {brief(pair.first)} after the {'backward call' if anchor is pair.second else 'step'}"
+    yield Candidate(summary, moved_after([pair.first], anchor), _promise(scene))
+
+
+def _write_and_backward(scene: Scene) -> Siblings | None:
+    pair = scene.siblings(scene.frames("written"), scene.frames("needed"))
+    return pair if pair and pair.in_order and not scene.holds(pair.first, scene.backward_statements) else None
+
+
+def _promise(scene: Scene) -> Promise:
+    return Promise(scene.finding.iteration or 1, 0)
+
+
+def _frames(scene: Scene, stack: StackId | None) -> tuple[Span, ...]:
+    return scene.evidence.stack(stack).frames

@@ -1,0 +1,161 @@
+"""A finding with its record and its source, and the look-ups that the rules share."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from gradscope.diagnose.evidence import Evidence
+from gradscope.diagnose.source import FUNCTIONS
+from gradscope.findings import Finding, Role, Site
+from gradscope.record.graph import Graph
+from gradscope.record.model import Record
+from gradscope.record.places import Span, StackId
+from gradscope.repair.edits import Promise
+from gradscope.repair.syntax import contains
+
+Loop = ast.For | ast.While
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """The statements of one block in which two events happen."""
+
+    block: list[ast.stmt]
+    first: ast.stmt
+    second: ast.stmt
+
+    @property
+    def in_order(self) -> bool:
+        return self.block.index(self.first) < self.block.index(self.second)
+
+    @property
+    def between(self) -> list[ast.stmt]:
+        return self.block[self.block.index(self.first) + 1 : self.block.index(self.second)]
+
+
+class Scene:
+    def __init__(self, finding: Finding, record: Record, is_whole: bool) -> None:
+        self.finding = finding
+        self.record = record
+        self.is_whole = is_whole  # the run was not cut short, so a trial may well reach the program's last line
+        self.evidence = Evidence(record)
+        self.source = self.evidence.source
+        self.node = self.source.node_at(finding.cause.span if finding.cause else None)
+        self.statement = self.source.enclosing(self.node, ast.stmt)
+
+    def site(self, *roles: Role) -> Site | None:
+        sites = [site for site in (self.finding.cause, *self.finding.sites) if site is not None]
+        return next((site for role in roles for site in sites if site.role == role), None)
+
+    def frames(self, *roles: Role) -> tuple[Span, ...]:
+        site = self.site(*roles)
+        return site.frames if site else ()
+
+    def call(self, *roles: Role) -> ast.Call | None:
+        """The call into torch at a site, even where the site points at a helper's caller."""
+        frames = self.frames(*roles)
+        node = self.source.node_at(frames[-1]) if frames else None
+        return node if isinstance(node, ast.Call) else None
+
+    def statements(self, frames: Iterable[Span]) -> list[ast.stmt]:
+        """The statement that each frame is running, outermost first."""
+        return list(dict.fromkeys(filter(None, map(self.source.statement_at, frames))))
+
+    def statements_on(self, stacks: Iterable[StackId | None]) -> set[ast.stmt]:
+        return set(self.statements({span for stack in set(stacks) for span in self.evidence.stack(stack).frames}))
+
+    def file_of(self, node: ast.AST) -> str:
+        module = list(self.source.ancestors(node))[-1]
+        return next(file for file in self.source.files() if self.source.tree(file) is module)
+
+    def module_of(self, node: ast.AST) -> ast.Module:
+        return self.source.tree(self.file_of(node))
+
+    def scope_of(self, node: ast.AST) -> ast.AST:
+        """The function in which a node runs, or its module."""
+        outer = self.source.ancestors(self.source.parent(node))
+        return next(one for one in outer if isinstance(one, (*FUNCTIONS, ast.Module)))
+
+    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
+        parent = self.source.parent(statement)
+        blocks = (getattr(parent, field, []) for field in ("body", "orelse", "finalbody"))
+        return next(block for block in blocks if statement in block)
+
+    def following(self, statement: ast.stmt) -> list[ast.stmt]:
+        block = self.block_of(statement)
+        return block[block.index(statement) + 1 :]
+
+    def around(self, node: ast.AST) -> list[ast.stmt]:
+        """A node's statement and those that hold it within its function, innermost first."""
+        outer = self.source.within_function(self.source.enclosing(node, ast.stmt))
+        return [one for one in outer if isinstance(one, ast.stmt) and not isinstance(one, ast.ClassDef)]
+
+    def loops_around(self, node: ast.AST) -> list[Loop]:
+        return [one for one in self.around(node) if isinstance(one, Loop) and one is not node]
+
+    def siblings(self, first: Iterable[Span], second: Iterable[Span]) -> Siblings | None:
+        """Where two call stacks part."""
+        for one, other in zip(self.statements(first), self.statements(second), strict=False):
+            for lifted in self.around(one) if one is not other else ():
+                block = self.block_of(lifted)
+                if match := next((each for each in block if contains(each, other)), None):
+                    return Siblings(block, lifted, match) if match is not lifted else None
+        return None
+
+    def end_of_update(self, statement: ast.stmt) -> ast.stmt:
+        """The last statement of its block, from this one on, that backpropagates or steps."""
+        busy = self.backward_statements | self.step_statements
+        later = [one for one in self.following(statement) if self.holds(one, busy) or self._calls_step(one)]
+        return [statement, *later][-1]
+
+    def holds(self, root: ast.AST, statements: set[ast.stmt]) -> bool:
+        return any(one in statements for one in ast.walk(root))
+
+    def is_exclusive(self, root: ast.AST) -> bool:
+        """Whether no graph that a backward call rightly needs is built, or backpropagated, under this code."""
+        return not self.holds(root, self.live_statements | self.backward_statements)
+
+    def until_fault(self, gradients: bool = True) -> Promise:
+        """For a patch that changes nothing until the old graph is first used."""
+        iteration = (self.finding.iteration or 1) if self.finding.fatal else 2
+        return Promise(iteration, iteration - 1 if gradients else 0)
+
+    @property
+    def graph(self) -> Graph:
+        return self.finding.story.graph if self.finding.story else Graph([], ())
+
+    @property
+    def survivors(self) -> set[int]:
+        return set(self.finding.story.survivors) if self.finding.story else set()
+
+    @cached_property
+    def backward_statements(self) -> set[ast.stmt]:
+        return self.statements_on(call.first.stack for call in self.record.calls)
+
+    @cached_property
+    def step_statements(self) -> set[ast.stmt]:
+        steps = [event.stack for _, event in self.record.timeline if event.kind == "step"]
+        return self.statements_on([*steps, *(optimizer.stepped for optimizer in self.record.optimizers)])
+
+    @cached_property
+    def live_statements(self) -> set[ast.stmt]:
+        if self.finding.code == "stale-graph":
+            old = self.survivors
+            nodes = [node for at, node in enumerate(self.graph.nodes) if at not in old]
+        else:
+            graphs = filter(None, map(self.evidence.graph, [*self.evidence.kept_calls, *self.record.backwards]))
+            nodes = [node for graph in graphs for node in graph.nodes]
+        return self.statements_on(node.stack for node in nodes if node.parameter is None)
+
+    def _calls_step(self, statement: ast.stmt) -> bool:
+        """A crash can come before the first step, which the record then lacks."""
+        value = statement.value if isinstance(statement, ast.Expr) else None
+        return (
+            isinstance(value, ast.Call)
+            and isinstance(value.func, ast.Attribute)
+            and value.func.attr == "step"
+            and not value.args
+        )

@@ -1,0 +1,113 @@
+"""Tries the candidates for a finding, best first, until one is proved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gradscope.findings import Finding
+from gradscope.repair.checks import (
+    Check,
+    check_ending,
+    check_findings,
+    check_numbers,
+    check_parameters,
+    identity,
+    new_findings,
+)
+from gradscope.repair.edits import Candidate, Promise, SetKeyword
+from gradscope.repair.patches import patches_for
+from gradscope.repair.trials import Overlay, Run
+from gradscope.repair.workspace import Workspace
+
+MOST_TRIALS = 12  # for one finding
+MOST_LINKS = 4  # patches that are proved only together
+ITERATIONS_PAST_FAULT = 20
+
+
+@dataclass(frozen=True)
+class Repair:
+    summaries: tuple[str, ...]
+    checks: tuple[str, ...]
+    run: Run  # with the patch in place
+
+
+class Search:
+    def __init__(self, run: Callable[[Overlay, int], Run], workspace: Workspace, say: Callable[[str], None]) -> None:
+        self._run = run
+        self._workspace = workspace
+        self._say = say
+        self._repeats: dict[int, tuple[Run, Run]] = {}
+        self.trials = 0  # for the latest finding
+
+    def repair(self, finding: Finding, before: Run) -> Repair | None:
+        self.trials = 0
+        return self._repair(finding, before, MOST_LINKS)
+
+    def _repair(self, finding: Finding, before: Run, links: int) -> Repair | None:
+        uncovering = []
+        for candidate, after in self._tried(finding, before):
+            checks = _outcome(finding, before, after)
+            if all(check.passed for check in checks):  # the last check can cost another run
+                checks.append(self._numbers(finding, candidate, before, after))
+            if self._accepts(checks):
+                return Repair((candidate.summary,), tuple(check.text for check in checks), after)
+            fresh = new_findings(finding, before, after)
+            if fresh and links > 1 and _may_have_hidden(finding, candidate, before, fresh[0], after):
+                uncovering.append((candidate, after, fresh[0]))
+        # One fault can hide the next. Their patches then stand or fall together.
+        for candidate, after, hidden in uncovering:
+            # Compared before the later patches, whose own promises may allow more change than this one's.
+            numbers = self._numbers(finding, candidate, before, after)
+            if not numbers.passed:
+                continue
+            self._say(f"going on from: {candidate.summary}")
+            if rest := self._repair(hidden, after, links - 1):
+                checks = [*_outcome(finding, before, rest.run), numbers]
+                if self._accepts(checks):
+                    return Repair((candidate.summary, *rest.summaries), tuple(one.text for one in checks), rest.run)
+        return None
+
+    def _accepts(self, checks: list[Check]) -> bool:
+        objection = next((check.text for check in checks if not check.passed), None)
+        if objection is not None:
+            self._say(f"  rejected: {objection}")
+        return objection is None
+
+    def _tried(self, finding: Finding, before: Run) -> Iterator[tuple[Candidate, Run]]:
+        limit = max(before.limit, (finding.iteration or 0) + ITERATIONS_PAST_FAULT)
+        for candidate, overlay in patches_for(finding, before, self._workspace):
+            if self.trials == MOST_TRIALS:
+                return
+            self.trials += 1
+            self._say(f"trying: {candidate.summary}")
+            yield candidate, self._run(overlay, limit)
+
+    def _numbers(self, finding: Finding, candidate: Candidate, before: Run, after: Run) -> Check:
+        check = check_numbers(finding, candidate.promise, before, after)
+        if check.passed:
+            return check
+        if id(before) not in self._repeats:
+            self._repeats[id(before)] = before, self._run(before.overlay, before.limit)
+        again = self._repeats[id(before)][1]
+        # Rounding on a GPU can make two runs drift apart that agree at first.
+        first = Promise(min(candidate.promise.losses, 1), min(candidate.promise.gradients, 1))
+        for promise in (candidate.promise, first):
+            if check_numbers(finding, promise, before, again).passed:
+                return check_numbers(finding, promise, before, after)
+        return Check(True, "the losses were not compared, as they differ between two runs without the patch")
+
+
+def _outcome(finding: Finding, before: Run, after: Run) -> list[Check]:
+    return [check(finding, before, after) for check in (check_findings, check_ending, check_parameters)]
+
+
+def _may_have_hidden(finding: Finding, candidate: Candidate, before: Run, fresh: Finding, after: Run) -> bool:
+    """Whether the fresh finding may have been there all along, rather than come of the patch."""
+    retains = any(
+        isinstance(edit, SetKeyword) and edit.name == "retain_graph" and edit.value for edit in candidate.edits
+    )
+    is_sibling = (fresh.code, fresh.remedy) == (finding.code, finding.remedy)
+    if identity(fresh, after) == identity(finding, before) and fresh.names[:1] == finding.names[:1]:
+        return False
+    return is_sibling or (finding.fatal and not retains and fresh.code != "graph-cut")

@@ -1,0 +1,71 @@
+"""Runs the search on source text, tracing in this process instead of starting interpreters."""
+
+import contextlib
+import difflib
+import io
+import linecache
+import tempfile
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from gradscope.capture import internals
+from gradscope.capture.options import TraceOptions
+from gradscope.capture.tracer import Tracer
+from gradscope.capture.trial.losses import note_losses
+from gradscope.repair.search import Search
+from gradscope.repair.trials import Run, read_losses
+from gradscope.repair.workspace import Workspace
+from gradscope.reporting import build_report
+
+PREAMBLE = "import torch\nfrom torch import nn\n\n"
+
+
+@dataclass
+class Outcome:
+    changes: list[str]  # the added and removed lines, with their signs
+    messages: list[str]
+
+
+def run_user_code(source: bytes, path: Path) -> None:
+    exec(compile(source, str(path), "exec"), {"__name__": "__main__"})
+
+
+def trace(path: Path, overlay, limit: int = 1000) -> Run:
+    source = overlay.get(str(path)) or path.read_bytes()
+    linecache.cache[str(path)] = (len(source), None, source.decode().splitlines(True), str(path))
+    with contextlib.ExitStack() as stack:
+        losses = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        for owner in (torch.autograd, torch.autograd.graph):  # so that the seam is restored
+            stack.enter_context(mock.patch.object(owner, internals.ENGINE_SEAM, getattr(owner, internals.ENGINE_SEAM)))
+        note_losses(str(losses))
+        torch.manual_seed(0)
+        tracer, status, errors = Tracer(TraceOptions()), 0, ""
+        tracer.attach()
+        try:
+            run_user_code(source, path)
+        except Exception as error:
+            tracer.note_exception(error)
+            status, errors = 1, repr(error)
+        record = tracer.snapshot()
+        tracer.detach()
+        return Run(build_report([record], status), limit, overlay, read_losses(losses), errors)
+
+
+def repair(folder: Path, program: str) -> Outcome:
+    """What `fix` makes of the program's first finding."""
+    path = folder / "train.py"
+    path.write_text(PREAMBLE + textwrap.dedent(program).lstrip("\n"))
+    before, messages = trace(path, {}), []
+    assert before.alarms, f"the program has no finding: {before.errors}"
+    search = Search(lambda overlay, limit: trace(path, overlay, limit), Workspace(), messages.append)
+    found = search.repair(before.alarms[0], before)
+    old = path.read_text().splitlines()
+    new = found.run.overlay[str(path)].decode().splitlines() if found else old
+    lines = list(difflib.unified_diff(old, new, n=0, lineterm=""))[2:]
+    changes = [line[0] + line[1:].strip() for line in lines if line[0] in "+-" and line[1:].strip()]
+    return Outcome(changes, [f"{before.alarms[0].code}: {before.alarms[0].remedy}", *messages])
