@@ -50,9 +50,12 @@ class Highlight:
 
 @dataclass(frozen=True)
 class Aside:
-    """A box that is no autograd node: a write that hits `node`, or a cut or unused value that should have fed it."""
+    """A box that is no autograd node: a write that hits `node`, or a cut or unused value that should have fed it.
 
-    kind: Literal["write", "cut", "unused", "holder"]
+    `end` is a cut that comes after `node`, and `holder` what keeps it alive.
+    """
+
+    kind: Literal["write", "cut", "end", "unused", "holder"]
     label: str
     span: Span | None = None
     node: int | None = None

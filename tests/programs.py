@@ -57,7 +57,7 @@ def run_user_code(code, namespace):
     exec(code, namespace)
 
 
-def run(body, traced=True, prelude=PRELUDE, options=None):
+def run(body, traced=True, prelude=PRELUDE, options=None, faults=0):
     source = prelude + textwrap.dedent(body).lstrip("\n")
     module = types.ModuleType(f"program_{next(_numbers)}")
     name = f"<{module.__name__}>"
@@ -84,7 +84,7 @@ def run(body, traced=True, prelude=PRELUDE, options=None):
         return Run(source, output.getvalue(), error, None)
     record.process.exit_status = int(error is not None)
     report = diagnose([record], record.process.exit_status)
-    assert not report.faults
+    assert len(report.faults) == faults, report.faults
     return Run(source, output.getvalue(), error, report)
 
 

@@ -10,10 +10,10 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from gradscope.capture import internals
-from gradscope.capture.marks import bits
 from gradscope.capture.operations import Operation
 from gradscope.capture.sites import Site
 from gradscope.capture.tracebacks import entries_of
+from gradscope.capture.values import bits
 
 if TYPE_CHECKING:
     from gradscope.capture.session import Session

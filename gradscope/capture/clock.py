@@ -79,5 +79,11 @@ class Clock:
                 if position != later_position:
                     jumped = later_offset < offset
                     break
-            self._jumps[earlier, later] = jumped
+            jumped = self._jumps[earlier, later] = jumped or _calls_back(earlier, later)
         return jumped
+
+
+def _calls_back(earlier: Site, later: Site) -> bool:
+    """Whether a framework that made the backward call has entered the user's code again, by whichever branch."""
+    outer, inner = earlier.stack.frames, later.stack.frames
+    return len(inner) > len(outer) and inner[: len(outer)] == outer

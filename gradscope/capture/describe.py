@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from gradscope.capture import internals
-from gradscope.capture.marks import SOURCE_SEARCH_NODES, bits
+from gradscope.capture.marks import SOURCE_SEARCH_NODES
 from gradscope.capture.stamps import stamp_of
+from gradscope.capture.values import bits
 from gradscope.capture.variables import reachable
 from gradscope.capture.walk import leaves_under
 from gradscope.record.facts import Name, TensorFacts

@@ -16,11 +16,11 @@ from torch import Tensor
 from gradscope.capture import internals
 from gradscope.capture.backward import Pass
 from gradscope.capture.leaves import Leaf
-from gradscope.capture.marks import bits
 from gradscope.capture.overwrites import HiddenWrites
 from gradscope.capture.sites import Site
 from gradscope.capture.stamps import Stamp
 from gradscope.capture.tracebacks import hide_own_frames
+from gradscope.capture.values import bits
 from gradscope.record.facts import CallSummary, Reuse
 from gradscope.record.graph import Backward
 

@@ -218,7 +218,13 @@ def _note_reach(tensor: Any, facts: TensorFacts, nodes: set[Any], edges: set[Any
     node = tensor.grad_fn
     facts.reached = id(tensor) in leaves if node is None else (node, tensor.output_nr) in edges
     if node is not None:
-        facts.base_reached = node in nodes or any(child in nodes for child, _ in node.next_functions)
+        stamp = stamp_of(node)
+        call = [
+            one
+            for one in walk([node], 8)
+            if one is node or (stamp and (other := stamp_of(one)) and other.order == stamp.order)
+        ]
+        facts.base_reached = node in nodes or any(child in nodes for one in call for child, _ in one.next_functions)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -72,6 +72,8 @@ class Finiteness:
             return
         if not all(map(_finite, values)) and not all(is_finite(one) for one in current.outputs):
             watch.loss_is_bad = True
+            if not self._facts:
+                current.graph()  # while it still has its saved tensors
             watch.operands = self._scan(current, current.roots, current.site)
             return
         wanted = calls_of_line <= THOROUGH_CALLS or self._look_closely

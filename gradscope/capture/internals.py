@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -44,6 +45,12 @@ def unobserved() -> Iterator[None]:
 
 def is_compiling() -> bool:
     return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def calls_compiled_graph(frame: FrameType) -> bool:
+    """Dynamo rewrites a function to call its graph, and places that call on the function's first line."""
+    code = frame.f_code
+    return frame.f_lineno == code.co_firstlineno and any(name.startswith("__compiled_fn") for name in code.co_names)
 
 
 def is_transformed() -> bool:
@@ -212,6 +219,6 @@ def members(module: torch.nn.Module) -> dict[str, Any]:
 
 def script_as(replacement: Callable[..., Any], original: Callable[..., Any]) -> None:
     """Let TorchScript compile calls of a replacement as it would calls of the original."""
-    builtins: Any = torch.jit._builtins
-    if operator := builtins._find_builtin(original):
+    builtins = sys.modules.get("torch.jit._builtins")
+    if builtins is not None and (operator := builtins._find_builtin(original)):
         builtins._register_builtin(replacement, operator)

@@ -82,7 +82,7 @@ class Leaves:
         if not self._unnamed:
             return
         unnamed, self._unnamed = self._unnamed, []
-        session, frame = self._session, sys._getframe()
+        session, frame = self._session, sys._getframe(1)  # not our own frame, which would then hold itself
         with internals.unobserved():
             if any(leaf.id not in self._placed for leaf in unnamed):
                 session.naming.survey(frame)

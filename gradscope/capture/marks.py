@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -10,8 +9,10 @@ from torch import Tensor
 from gradscope.capture import internals
 from gradscope.capture.naming import is_evaluating
 from gradscope.capture.sites import Site
+from gradscope.capture.snapshots import graph_of
 from gradscope.capture.stamps import stamp_of
-from gradscope.capture.walk import leaves_under
+from gradscope.capture.values import bits
+from gradscope.capture.walk import leaves_under, walk
 from gradscope.record.facts import Mark, MarkKind
 
 if TYPE_CHECKING:
@@ -20,13 +21,7 @@ if TYPE_CHECKING:
 MOST_MARKS = 4096
 SOURCE_SEARCHES = (1, 2, 16, 256)  # the occurrences at which the graph behind a cut is walked
 SOURCE_SEARCH_NODES = 20_000
-
-
-def bits(marks: int) -> Iterator[int]:
-    while marks:
-        lowest = marks & -marks
-        yield lowest.bit_length() - 1
-        marks ^= lowest
+MOST_PICTURES, PICTURE_NODES = 12, 200
 
 
 class Marks:
@@ -34,6 +29,7 @@ class Marks:
         self._session = session
         self._marks = session.record.marks
         self._ids: dict[tuple[str, int], int] = {}
+        self._pictures = 0
         self._kin: dict[int, set[int]] = {}  # by mark: when the values that it last cut were made
 
     def occur(self, kind: MarkKind, op: str, site: Site) -> int:
@@ -79,6 +75,10 @@ class Marks:
             difference = node.name().startswith("Sub")
             kin = [node, *(child for child, _ in node.next_functions if difference)]
             self._kin[index] = {stamp.order for stamp in map(stamp_of, kin) if stamp}
+        if mark.graph is None and self._pictures < MOST_PICTURES and self._session.sites.stacks[mark.stack].frames:
+            self._pictures += 1
+            graph = graph_of(self._session, walk([node], PICTURE_NODES), [node], PICTURE_NODES)
+            mark.graph = self._session.archive.keep(graph)
         if mark.count in SOURCE_SEARCHES:
             mark.sources.update(leaves.of(leaf).id for leaf in leaves_under(node, SOURCE_SEARCH_NODES))
 

@@ -133,7 +133,7 @@ class Observer(TorchFunctionMode):
         if versions:
             targets = [one for one, old in zip(tensors, versions, strict=True) if version_of(one) != old]
         if targets:
-            self._session.writes.by_operation(operation.name, site, targets)
+            self._session.writes.by_operation(operation.name, site, targets, made=replaced.order if replaced else 0)
         tracked = next((output for output in outputs if output.requires_grad), None) if made_nodes else None
         if tracked is not None:
             self._dataflow.differentiable(operation, site, tensors, tracked, replaced)

@@ -32,9 +32,11 @@ def overwrite_behind(session: Session, node: AutogradNode, message: str) -> Over
     version = re.search(r"is at version (\d+)", message)
     if version is None:
         return None
-    write = session.writes.with_version(int(version[1]), order)
+    own = any(slot.startswith("result") for slot in refused) or not refused
+    inputs = {one.order for child, _ in node.next_functions if (one := stamp_of(child))} - {order}
+    write = session.writes.with_version(int(version[1]), order, (inputs | {order}) if own else inputs)
     facts = describe(session, [held[0][1]])[0] if held else TensorFacts()
-    return Overwrite(refused[0] if refused else "", facts, write.facts() if write else None)
+    return Overwrite(refused[0] if refused else "", facts, write.facts() if write else None, inferred=True)
 
 
 class HiddenWrites:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
+from gradscope.capture import internals
 from gradscope.capture.calltree import Call, CallTree
 from gradscope.capture.internals import MODULE_CALL
 from gradscope.capture.tracebacks import DETOUR, RELAY_NAME, is_own
@@ -116,6 +117,8 @@ class Sites:
         spans = []
         within: set[Context] = set()
         for frame in frames[::-1]:
+            if internals.calls_compiled_graph(frame):
+                continue
             if self._user.owns(frame):
                 spans.append(self._span(frame, frame.f_lasti))
                 continue
@@ -154,11 +157,15 @@ def _position_by_analysis(frame: FrameType, offset: int, precisely: bool) -> Pos
     """Python 3.10 keeps no columns."""
     import executing
 
-    node: Any = executing.Source.executing(frame).node if precisely and offset == frame.f_lasti else None
-    if node is not None:
-        return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
     line = next((line for start, end, line in frame.f_code.co_lines() if start <= offset < end and line), 1)
-    return line, line, None, None
+    # A stand-in, since `executing` leaves the frame that it is given in a reference cycle.
+    still: Any = SimpleNamespace(f_code=frame.f_code, f_globals=frame.f_globals, f_lasti=offset, f_lineno=line)
+    node: Any = executing.Source.executing(still).node if precisely else None
+    return (
+        (line, line, None, None)
+        if node is None
+        else (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset)
+    )
 
 
 def _home(frame: FrameType) -> str:

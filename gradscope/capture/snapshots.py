@@ -9,9 +9,9 @@ from torch.nn import Parameter
 
 from gradscope.capture import internals
 from gradscope.capture.internals import AccumulateGrad, AutogradNode
-from gradscope.capture.marks import bits
 from gradscope.capture.sites import Site
 from gradscope.capture.stamps import stamp_of
+from gradscope.capture.values import bits
 from gradscope.capture.walk import MOST_NODES
 from gradscope.record.graph import Graph, Node, Saved
 

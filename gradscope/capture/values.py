@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -13,6 +13,14 @@ from gradscope.capture.sites import Site
 
 if TYPE_CHECKING:
     from gradscope.capture.leaves import Leaf
+
+
+def bits(marks: int) -> Iterator[int]:
+    """The ids in a set of marks."""
+    while marks:
+        lowest = marks & -marks
+        yield lowest.bit_length() - 1
+        marks ^= lowest
 
 
 class Value:

@@ -26,6 +26,7 @@ class Logged(NamedTuple):
     iteration: int
     optimizer: int | None
     unversioned: bool
+    made: int = 0  # when the target's history was made, if the write replaced it
 
     def facts(self) -> Write:
         return Write(self.op, self.site.id, self.iteration, self.optimizer, self.unversioned)
@@ -40,16 +41,18 @@ class Writes:
         self._prune_at = MOST_STORAGES
         self.last_unversioned = 0
 
-    def by_operation(self, op: str, site: Site, targets: list[Tensor], unversioned: bool = False) -> None:
+    def by_operation(
+        self, op: str, site: Site, targets: list[Tensor], unversioned: bool = False, made: int = 0
+    ) -> None:
         session = self._session
         for target in targets:
             value = session.values.get(target)
             optimizer = session.thread.stepping
-            self.log(op, site, target, optimizer, unversioned or (value is not None and value.unversioned))
+            self.log(op, site, target, optimizer, unversioned or (value is not None and value.unversioned), made)
             if value is not None and (leaf := value.leaf or value.weight_of) and optimizer is None:
                 session.gradients.note_update(leaf, site)
 
-    def log(self, op: str, site: Site, target: Tensor, optimizer: int | None, unversioned: bool) -> None:
+    def log(self, op: str, site: Site, target: Tensor, optimizer: int | None, unversioned: bool, made: int = 0) -> None:
         clock, storage = self._session.clock, internals.storage_of(target)
         log = self._by_storage.get(storage)
         if log is None:
@@ -57,7 +60,9 @@ class Writes:
                 newest = sorted(self._by_storage.items(), key=lambda item: item[1][-1].order)[self._prune_at // 2 :]
                 self._by_storage = dict(newest)
             log = self._by_storage[storage] = deque(maxlen=WRITES_PER_STORAGE)
-        log.append(Logged(clock.order, internals.version_of(target), op, site, clock.iteration, optimizer, unversioned))
+        log.append(
+            Logged(clock.order, internals.version_of(target), op, site, clock.iteration, optimizer, unversioned, made)
+        )
         if unversioned:
             self.last_unversioned = clock.order
 
@@ -65,8 +70,8 @@ class Writes:
         storage = internals.storage_of(tensor)
         return [write for write in self._by_storage.get(storage, ()) if write.order > order] if storage else []
 
-    def with_version(self, version: int, since: int) -> Logged | None:
-        """The first write after `since` that left some tensor at this version."""
+    def with_version(self, version: int, since: int, near: set[int]) -> Logged | None:
+        """The first write after `since` that left some tensor at this version, preferring tensors made at `near`."""
         writes = (write for log in self._by_storage.values() for write in log)
         matches = [write for write in writes if write.version == version and write.order > since]
-        return min(matches, key=lambda write: write.order, default=None)
+        return min(matches, key=lambda write: (write.made not in near, bool(write.made), write.order), default=None)

@@ -27,6 +27,7 @@ class Mark(Struct, omit_defaults=True):
     order: int = 0  # of its latest occurrence
     iteration: int = 0
     count: int = 0
+    graph: int | None = None  # what lay behind the first value that it cut
     evaluating: bool = False  # a running module was in eval mode
     straight_through: bool = False  # it was added back to the very value that it had been taken from
     after: set[MarkId] = set()  # of an escape: the marks that the value already carried
@@ -128,6 +129,7 @@ class Overwrite(Struct, omit_defaults=True):
     slot: str
     tensor: TensorFacts
     write: Write | None
+    inferred: bool = False  # matched by the version in torch's message, as the node hides what it saved
 
 
 class HiddenWrite(Struct):

@@ -60,6 +60,8 @@ def test_gradscope_agrees_with_torch(lines):
     elif code == "double-backward":
         assert blamed < failed
         assert lines[blamed].endswith("backward()")
+    elif "inferred" in fatal[0].notes[0]:
+        assert is_write(lines[blamed])
     else:
         # Keep only the blamed write: torch must still refuse.
         kept = [line for at, line in enumerate(lines[:failed]) if at == blamed or not is_write(line)]

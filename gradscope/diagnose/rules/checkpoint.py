@@ -108,9 +108,24 @@ def _finding(
         parameters=tuple(sorted(parameters or ())),
         remedy="non-reentrant" if advice == _NOT_REENTRANT else "bind-late-variable",
         story=evidence.story(
-            call, Aside("cut", "checkpoint", evidence.span(segment.call), None, ", ".join(owners[:3]))
+            call,
+            Aside(
+                "cut", "checkpoint", evidence.span(segment.call), _entry(evidence, segment, call), ", ".join(owners[:3])
+            ),
         ),
     )
+
+
+def _entry(evidence: Evidence, segment: Segment, call: Backward | None) -> int | None:
+    """The first node that was made under the checkpoint call, or that took its result as a constant."""
+    graph, frames = evidence.graph(call), evidence.stack(segment.call).frames
+    found = [
+        (node.order, index)
+        for index, node in enumerate(graph.nodes if graph else ())
+        for stack in (node.stack, *(evidence.record.marks[mark].stack for mark in node.marks))
+        if node.order and evidence.stack(stack).frames[: len(frames)] == frames
+    ]
+    return min(found)[1] if found else None
 
 
 def _recomputed_differently(evidence: Evidence, failure: Failure) -> Finding:

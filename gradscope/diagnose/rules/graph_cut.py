@@ -10,7 +10,7 @@ from gradscope.diagnose.cuts import Cut
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.starvation import cuts_before, starved
-from gradscope.findings import Finding, Highlight, Severity, Site
+from gradscope.findings import Aside, Finding, Highlight, Severity, Site, Story
 from gradscope.record.facts import Failure, TensorFacts
 from gradscope.record.graph import Backward, Graph
 
@@ -47,7 +47,16 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         account.advice,
         (*account.notes, _WRONG_FIX),
         remedy=account.remedy,
+        story=_until_the_cut(evidence, cut, account.aside),
     )
+
+
+def _until_the_cut(evidence: Evidence, cut: Cut, aside: Aside) -> Story | None:
+    """The loss has no graph, so the picture is of the one that it lost."""
+    if cut.mark.graph is None:
+        return None
+    graph = evidence.record.graphs[cut.mark.graph]
+    return Story(graph, cut.mark.iteration, asides=(replace(aside, kind="end", node=graph.roots[0], source=""),))
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:

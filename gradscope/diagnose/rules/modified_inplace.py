@@ -64,6 +64,8 @@ def _tell(evidence: Evidence, call: Backward, index: int, overwrite: Overwrite) 
     notes = [_CLONE_NOTE]
     if write is None:
         notes.insert(0, "the write was not seen: it came from compiled code, an extension or another thread")
+    elif overwrite.inferred:
+        notes.insert(0, "this node hides what it saved, so the write is inferred from the version in torch's message")
     elif tensor.view and write.op == "__setitem__":
         notes.insert(0, "all views of a tensor share one version counter, so a write to any part counts")
     return Finding(

@@ -187,12 +187,13 @@ def _arrow_kind(source: Box, target: Box) -> ArrowKind:
 
 def _add_aside(picture: Picture, aside: Aside, target: int | None, labeller: Labeller) -> None:
     place = labeller.place(aside.span)
-    box = Box(place, code=labeller.code(aside.span), marks={aside.kind: aside.label}, span=aside.span)
+    kind = "cut" if aside.kind == "end" else aside.kind
+    box = Box(place, code=labeller.code(aside.span), marks={kind: aside.label}, span=aside.span)
     own = len(picture.boxes)
     picture.boxes.append(box)
     if target is not None:
-        ends = (target, own) if aside.kind == "holder" else (own, target)
-        picture.arrows.append(Arrow(*ends, aside.kind))
+        ends = (target, own) if aside.kind in ("holder", "end") else (own, target)
+        picture.arrows.append(Arrow(*ends, kind))
     if aside.source:
         picture.boxes.append(Box(aside.source, lines=["gets no gradient along this way"]))
         picture.arrows.append(Arrow(own + 1, own))

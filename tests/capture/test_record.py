@@ -1,0 +1,138 @@
+"""What the tracer records: iterations, nodes, places, and how little of a long run."""
+
+import msgspec
+import pytest
+from programs import assert_explained, programs, run
+
+from gradscope.capture.options import TraceOptions
+from gradscope.record.references import check_references
+
+LOOPS = """
+=== two backward calls and two steps in a pass | 5
+one, two = mlp(), mlp()
+opts = sgd(one), sgd(two)
+for _ in range(5):
+    opts[0].zero_grad(); one(x).sum().backward(); opts[0].step()
+    opts[1].zero_grad(); two(x).sum().backward(); opts[1].step()
+=== epochs, batches and evaluation | 6
+model = mlp()
+opt = sgd(model)
+for _ in range(2):
+    for _ in range(3):
+        opt.zero_grad(); model(x).sum().backward(); opt.step()
+    model(x)
+=== an unrolled cell | 3
+cell = nn.RNNCell(4, 4)
+for _ in range(3):
+    h = x
+    for _ in range(9):
+        h = cell(x, h)
+    h.sum().backward()
+=== one loop after another | 7
+model = mlp()
+for _ in range(3):
+    model(x).sum().backward()
+for _ in range(4):
+    model(x).sum().backward()
+=== a closure that runs many times | 3
+model = mlp()
+opt = torch.optim.LBFGS(model.parameters(), max_iter=4)
+def closure():
+    opt.zero_grad()
+    loss = model(x).square().sum()
+    loss.backward()
+    return loss
+for _ in range(3):
+    opt.step(closure)
+=== steps with no backward | 4
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    model[0].bias.grad = torch.ones(8)
+    opt.step()
+=== derivatives inside a pass | 2
+model = mlp(3)
+x.requires_grad_()
+for _ in range(2):
+    out = model(x)
+    slopes = [torch.autograd.grad(out[:, i].sum(), x, create_graph=True)[0] for i in range(3)]
+    sum(slopes).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(("body", "expected"), list(programs(LOOPS)))
+def test_iterations(body, expected):
+    assert run(body).record.iterations == int(expected[0])
+
+
+def test_a_node_knows_its_operation_place_module_and_shape():
+    result = run("model = mlp()\nloss = 2 * model(x).sum()\nloss.backward()")
+    record = result.record
+    check_references(record)
+    nodes = record.graphs[record.backwards[0].graph].nodes
+    tanh = next(node for node in nodes if node.op == "TanhBackward0")
+    stack = record.stacks[tanh.stack]
+    assert (stack.module, tanh.shape) == ("model.1", (6, 8))
+    assert result.line(stack.span)[stack.span.column : stack.span.end_column] == "model(x)"
+    assert [saved.size for saved in tanh.saved] in ([6 * 8 * 4], [0])
+    assert record.nodes == len(nodes)
+    assert {record.parameters[node.parameter].name for node in nodes if node.parameter is not None} == {
+        f"model.{layer}.{kind}" for layer in (0, 2) for kind in ("weight", "bias")
+    }
+
+
+def test_a_generator_is_placed_at_the_caller_that_resumed_it():
+    result = run("""
+        w = torch.ones(1, requires_grad=True)
+        def values():
+            while True:
+                yield w.sin()
+        stream = values()
+        first = next(stream)
+        second = next(stream)
+        (first + second).backward()
+    """)
+    sines = [node for node in result.record.graphs[0].nodes if node.op == "SinBackward0"]
+    callers = {result.line(result.record.stacks[node.stack].frames[0]).split()[0] for node in sines}
+    assert callers == {"first", "second"}
+
+
+def test_a_fault_in_a_thread_is_explained():
+    result = run("""
+        from concurrent.futures import ThreadPoolExecutor
+        def train():
+            h = mlp()(x).exp()
+            h += 1  # cause
+            h.sum().backward()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(train).result()
+    """)
+    assert_explained(result, "modified-inplace", "h")
+
+
+def test_the_observer_returns_after_a_step_that_raised():
+    result = run("""
+        table = nn.Embedding(3, 2, sparse=True)
+        opt = torch.optim.Adam(table.parameters())
+        table(torch.tensor([1])).sum().backward()
+        try:
+            opt.step()
+        except RuntimeError:
+            pass
+        out = mlp()(x).detach()  # cause
+        out.sum().backward()
+    """)
+    assert_explained(result, "graph-cut")
+
+
+def test_a_long_run_keeps_its_first_and_last_iterations_and_little_else():
+    loop = """
+        w = torch.ones(4, requires_grad=True)
+        opt = torch.optim.SGD([w], 1e-4)
+        for step in range({}):
+            t = torch.randn(1 + step % 37, 4).requires_grad_()
+            opt.zero_grad(); (t @ w).sum().backward(); opt.step()
+    """
+    short, long = (run(loop.format(count), options=TraceOptions(keep_iterations=(77,))).record for count in (390, 1560))
+    assert [call.iteration for call in long.backwards] == [1, 2, 3, 77, 1559, 1560]
+    assert len(msgspec.json.encode(long)) < 1.3 * len(msgspec.json.encode(short))
