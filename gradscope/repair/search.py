@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from gradscope.errors import GradscopeError
 from gradscope.findings import Finding
 from gradscope.repair.checks import (
     Check,
@@ -54,19 +55,31 @@ class Search:
                 return Repair((candidate.summary,), tuple(check.text for check in checks), after)
             fresh = new_findings(finding, before, after)
             if fresh and links > 1 and _may_have_hidden(finding, candidate, before, fresh[0], after):
-                uncovering.append((candidate, after, fresh[0]))
+                uncovering.append((candidate, after))
         # One fault can hide the next. Their patches then stand or fall together.
-        for candidate, after, hidden in uncovering:
-            # Compared before the later patches, whose own promises may allow more change than this one's.
-            numbers = self._numbers(finding, candidate, before, after)
-            if not numbers.passed:
-                continue
-            self._say(f"going on from: {candidate.summary}")
-            if rest := self._repair(hidden, after, links - 1):
-                checks = [*_outcome(finding, before, rest.run), numbers]
-                if self._accepts(checks):
-                    return Repair((candidate.summary, *rest.summaries), tuple(one.text for one in checks), rest.run)
+        for candidate, after in uncovering:
+            if repair := self._with_hidden(finding, candidate, before, after, links):
+                return repair
         return None
+
+    def _with_hidden(
+        self, finding: Finding, candidate: Candidate, before: Run, after: Run, links: int
+    ) -> Repair | None:
+        # Compared before the later patches, whose own promises may allow more change than this one's.
+        numbers = self._numbers(finding, candidate, before, after)
+        if not numbers.passed:
+            return None
+        summaries = [candidate.summary]
+        while fresh := new_findings(finding, before, after):
+            if len(summaries) >= links or not _may_have_hidden(finding, candidate, before, fresh[0], after):
+                return None
+            self._say(f"going on to {fresh[0].code}, with this in place: {'; '.join(summaries)}")
+            rest = self._repair(fresh[0], after, links - len(summaries))
+            if rest is None:
+                return None
+            summaries, after = [*summaries, *rest.summaries], rest.run
+        checks = [*_outcome(finding, before, after), numbers]
+        return Repair(tuple(summaries), tuple(one.text for one in checks), after) if self._accepts(checks) else None
 
     def _accepts(self, checks: list[Check]) -> bool:
         objection = next((check.text for check in checks if not check.passed), None)
@@ -76,12 +89,21 @@ class Search:
 
     def _tried(self, finding: Finding, before: Run) -> Iterator[tuple[Candidate, Run]]:
         limit = max(before.limit, (finding.iteration or 0) + ITERATIONS_PAST_FAULT)
-        for candidate, overlay in patches_for(finding, before, self._workspace):
+        for candidate, overlay in self._patches(finding, before):
             if self.trials == MOST_TRIALS:
                 return
             self.trials += 1
             self._say(f"trying: {candidate.summary}")
             yield candidate, self._run(overlay, limit)
+
+    def _patches(self, finding: Finding, before: Run) -> Iterator[tuple[Candidate, Overlay]]:
+        """A rule that fails must not take with it the patches that are already proved."""
+        try:
+            yield from patches_for(finding, before, self._workspace)
+        except GradscopeError:
+            raise
+        except Exception as error:
+            self._say(f"a fault in gradscope ended the search for candidates: {error!r}")
 
     def _numbers(self, finding: Finding, candidate: Candidate, before: Run, after: Run) -> Check:
         check = check_numbers(finding, candidate.promise, before, after)
@@ -110,4 +132,6 @@ def _may_have_hidden(finding: Finding, candidate: Candidate, before: Run, fresh:
     is_sibling = (fresh.code, fresh.remedy) == (finding.code, finding.remedy)
     if identity(fresh, after) == identity(finding, before) and fresh.names[:1] == finding.names[:1]:
         return False
-    return is_sibling or (finding.fatal and not retains and fresh.code != "graph-cut")
+    # Detaching can cut a graph, and rebinding a name can carry one into the next iteration.
+    may_be_caused = fresh.code == "graph-cut" or (finding.remedy, fresh.code) == ("out-of-place", "stale-graph")
+    return is_sibling or (finding.fatal and not retains and not may_be_caused)

@@ -7,7 +7,7 @@ PROGRAM = """
     confine()
     confine_children()
 
-    import glob, io, logging, os, shutil, subprocess, sys, tempfile
+    import glob, io, logging, os, runpy, shutil, subprocess, sys, tempfile
     from pathlib import Path
 
     with open("log.txt", "a") as log:
@@ -43,6 +43,8 @@ PROGRAM = """
 
     subprocess.run([sys.executable, "-c", "open('log.txt', 'w').write('child')"], check=True)
     assert Path("log.txt").read_text() == "child"
+    Path("main.py").write_text("answer = 42")
+    assert runpy.run_path("main.py")["answer"] == 42
     try:
         io.FileIO("data.txt", "w")
     except PermissionError as error:

@@ -184,3 +184,33 @@ def test_layers_appended_to_a_plain_list_are_registered(tmp_path):
     """,
     )
     assert added(outcome) == ["self.layers = nn.ModuleList()"], outcome.messages
+
+
+@pytest.mark.parametrize(("before", "within"), [("w *= 0.5", "pass"), ("pass", "w.clamp_(0, 1)")])
+def test_plain_leaf_keeps_its_name(tmp_path, before, within):
+    outcome = repair(
+        tmp_path,
+        f"""
+        w = torch.ones(2, requires_grad=True)
+        {before}
+        opt = torch.optim.SGD([w], 0.1)
+        for x in torch.randn(5, 2):
+            {within}
+            opt.zero_grad()
+            (w @ x).pow(2).backward()
+            opt.step()
+    """,
+    )
+    assert added(outcome) == ["with torch.no_grad():", within if before == "pass" else before], outcome.messages
+
+
+def test_crash_that_hid_two_faults_is_patched_with_both(tmp_path):
+    lines = (
+        "net[0].weight.clamp_(-1, 1)",
+        "loss = net(x).pow(2).sum()",
+        "loss.backward()",
+        "opt.step()",
+        "total += loss",
+    )
+    outcome = repair(tmp_path, looped("    total = 0" + MODEL.replace("6, 4", "12, 4"), *lines))
+    assert {"with torch.no_grad():", "opt.zero_grad()", "total += loss.item()"} <= set(added(outcome)), outcome.messages

@@ -67,6 +67,7 @@ class Redirection:
             self._route(owner, "open", self._opened, keyword="file")
         self._route(os, "open", self._opened_by_flags)
         self._route(tokenize, "open", self._read, keyword="filename")  # how linecache reads source
+        self._route(io, "open_code", self._read)  # how runpy reads the script again in a spawned process
         for name in _READERS:
             self._route(os, name, self._read)
         for name in _CHANGERS:

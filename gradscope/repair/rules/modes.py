@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.diagnose.source import called_name
+from gradscope.record.training import Parameter
 from gradscope.repair.edits import SAME_TRAINING, Candidate, Decorate, Replace, renamed, without_grad
-from gradscope.repair.rules.writes import out_of_place
 from gradscope.repair.scene import Scene
 from gradscope.repair.syntax import brief, written_by
 
@@ -17,14 +17,25 @@ def write_without_grad(scene: Scene) -> Iterator[Candidate]:
     statement = scene.statement
     if scene.finding.code != "illegal-inplace" or statement is None:
         return
-    if _is_part_of_forward(scene):
-        yield from out_of_place(scene)
-        return
+    if _is_arithmetic(scene) and _is_looped(scene) and scene.record.optimizers and not scene.record.calls:
+        return  # before any gradient exists, this is part of a forward pass, such as a step of a simulation
     statements = _run_of_writes(scene, statement)
     while isinstance(loop := scene.source.parent(statements[0]), ast.For) and loop.body == statements:
         statements = _run_of_writes(scene, loop)
     if all(map(_only_writes, statements)):
         yield Candidate(f"run {brief(statement)} under torch.no_grad()", without_grad(statements), SAME_TRAINING)
+
+
+def constrain_leaf(scene: Scene) -> Iterator[Candidate]:
+    """A plain tensor that an optimizer holds. Rebinding its name would take it out of the optimizer's sight."""
+    leaf = _leaf_set_to_constant(scene)
+    if leaf is not None and leaf.optimizers and not _is_arithmetic(scene):
+        yield from write_without_grad(scene)
+
+
+def initialise_leaf(scene: Scene) -> Iterator[Candidate]:
+    if _leaf_set_to_constant(scene) is not None and not _is_looped(scene):
+        yield from write_without_grad(scene)
 
 
 def evaluate_without_grad(scene: Scene) -> Iterator[Candidate]:
@@ -67,20 +78,19 @@ def _calls_own_function(scene: Scene, statement: ast.stmt) -> bool:
     return function is not scene.scope_of(statement) and scene.is_exclusive(function)
 
 
-def _is_part_of_forward(scene: Scene) -> bool:
-    """Arithmetic on a leaf in the training loop before any gradient exists, such as a step of a simulation."""
-    is_arithmetic = isinstance(scene.statement, ast.AugAssign) or called_name(scene.node) in (
-        "add_",
-        "sub_",
-        "mul_",
-        "div_",
-    )
-    return (
-        is_arithmetic
-        and bool(scene.record.optimizers)
-        and not scene.record.calls
-        and bool(scene.source.loops(scene.frames("written")))
-    )
+def _leaf_set_to_constant(scene: Scene) -> Parameter | None:
+    operands = next((failure.operands for failure in scene.record.failures if failure.fatal), ())
+    if not operands or operands[0].parameter is None or any(one.requires_grad for one in operands[1:]):
+        return None
+    return scene.record.parameters[operands[0].parameter]
+
+
+def _is_arithmetic(scene: Scene) -> bool:
+    return isinstance(scene.statement, ast.AugAssign) or called_name(scene.node) in ("add_", "sub_", "mul_", "div_")
+
+
+def _is_looped(scene: Scene) -> bool:
+    return bool(scene.source.loops(scene.frames("written")))
 
 
 def _run_of_writes(scene: Scene, statement: ast.stmt) -> list[ast.stmt]:

@@ -9,38 +9,16 @@ from gradscope.diagnose.source import called_name
 from gradscope.record.places import Span, StackId
 from gradscope.repair.edits import Candidate, Promise, in_sequence, moved_after, removed
 from gradscope.repair.scene import Scene, Siblings
-from gradscope.repair.syntax import assigned, brief, calls_in, uses_any
+from gradscope.repair.syntax import assigned, brief, calls_in, receiver, text, uses_any
 
 _RESTORING = ("copy_", "add_", "sub_", "load_state_dict")
 
 
 def delay_step(scene: Scene) -> Iterator[Candidate]:
     pair = _write_and_backward(scene)
-    if pair is None:
-        return
-    optimizers = [
-        at for at, one in enumerate(scene.record.optimizers) if _frames(scene, one.stepped) == scene.frames("written")
-    ]
-    held = {at for at, one in enumerate(scene.record.parameters) if set(one.optimizers) & set(optimizers)}
-    fillers = [
-        _frames(scene, call.first.stack)
-        for call in scene.record.calls
-        if call.parameters & held and call.first.kind == "backward"
-    ]
-    # Delayed, the step must apply what it applies now: no other loss's gradients, and none that were cleared.
-    if not held or (scene.frames("needed") in fillers and len(fillers) > 1):
-        return
-    own = {ast.dump(call.func.value) for call in calls_in(pair.first, "step") if isinstance(call.func, ast.Attribute)}
-    cleared = (call.func for one in pair.between for call in calls_in(one, "zero_grad"))
-    if scene.frames("needed") not in fillers and any(
-        isinstance(one, ast.Attribute) and ast.dump(one.value) in own for one in cleared
-    ):
-        return
-    yield Candidate(
-        f"call {brief(pair.first)} after the last backward call",
-        moved_after([pair.first], pair.second),
-        _promise(scene),
-    )
+    if pair is not None and _step_can_wait(scene, pair):
+        summary = f"call {brief(pair.first)} after the last backward call"
+        yield Candidate(summary, moved_after([pair.first], pair.second), _promise(scene))
 
 
 def forward_after_step(scene: Scene) -> Iterator[Candidate]:
@@ -84,6 +62,19 @@ def delay_write(scene: Scene) -> Iterator[Candidate]:
 def _write_and_backward(scene: Scene) -> Siblings | None:
     pair = scene.siblings(scene.frames("written"), scene.frames("needed"))
     return pair if pair and pair.in_order and not scene.holds(pair.first, scene.backward_statements) else None
+
+
+def _step_can_wait(scene: Scene, pair: Siblings) -> bool:
+    """Whether it would still apply the gradients of just one loss."""
+    record, written = scene.record, scene.frames("written")
+    optimizers = {at for at, one in enumerate(record.optimizers) if _frames(scene, one.stepped) == written}
+    held = {at for at, one in enumerate(record.parameters) if optimizers.intersection(one.optimizers)}
+    filling = [call.first for call in record.calls if call.parameters & held and call.first.kind == "backward"]
+    if any(_frames(scene, call.stack) == scene.frames("needed") for call in filling):
+        return len(filling) == 1
+    stepping = {text(receiver(call) or call) for call in calls_in(pair.first, "step")}
+    cleared = {text(receiver(call) or call) for one in pair.between for call in calls_in(one, "zero_grad")}
+    return bool(held) and stepping.isdisjoint(cleared)
 
 
 def _promise(scene: Scene) -> Promise:

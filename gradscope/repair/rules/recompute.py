@@ -68,13 +68,12 @@ def move_into_loop(scene: Scene) -> Iterator[Candidate]:
             if one.lineno < outer.lineno
         ]
         moving: list[ast.stmt] = []
+        names: list[str] = []
         for one in earlier:
-            derived = isinstance(one, ast.Assign) and uses_any(
-                [one], [name for each in moving for name in assigned(each)]
-            )
-            if (scene.holds(one, old) and not isinstance(one, (ast.FunctionDef, ast.ClassDef))) or derived:
+            is_old = scene.holds(one, old) and not isinstance(one, (ast.FunctionDef, ast.ClassDef))
+            if is_old or (isinstance(one, ast.Assign) and uses_any([one], names)):
                 moving.append(one)
-        names = [name for one in moving for name in assigned(one)]
+                names += [name for name in assigned(one) if name not in _comprehension_variables(one)]
         anchor = next((one for one in home.body if uses_any([one], names)), None)
         if anchor is None or not _can_repeat(scene, moving, home):
             continue
@@ -98,9 +97,7 @@ def make_property(scene: Scene) -> Iterator[Candidate]:
     if not isinstance(statement, ast.Assign) or not isinstance(method, ast.FunctionDef) or method.name != "__init__":
         return
     target = statement.targets[0]
-    local = {argument.arg for argument in ast.walk(method.args) if isinstance(argument, ast.arg)} | set(
-        assigned(method)
-    )
+    local = {one.arg for one in ast.walk(method.args) if isinstance(one, ast.arg)}.union(assigned(method))
     if not isinstance(target, ast.Attribute) or text(target.value) != "self" or _draws_or_creates(scene, [statement]):
         return
     if not uses_any([statement.value], [name for name in local - {"self"} if "." not in name]):
@@ -116,10 +113,8 @@ def is_meant_as_constant(scene: Scene) -> bool:
         return True
     if _is_only_added(scene):
         return False
-    made, needed = (
-        [loop for _, loop in scene.source.loops(scene.frames(*roles))] for roles in (("stored", "made"), ("needed",))
-    )
-    if any(loop in needed for loop in made):
+    around_backward = [loop for _, loop in scene.source.loops(scene.frames("needed"))]
+    if any(loop in around_backward for _, loop in scene.source.loops(scene.frames("stored", "made"))):
         return True  # it is made afresh for each round of updates, as a rollout is
     pairs = [
         (graphs.operation(graph.nodes[new].op), graphs.operation(graph.nodes[at].op))
@@ -154,16 +149,11 @@ def _can_repeat(scene: Scene, statements: list[ast.stmt], home: ast.stmt) -> boo
         return False
     in_loop, defined = set(assigned(home)), set[str]()
     for one in statements:
-        if in_loop & set(assigned(one)) - _comprehension_variables(one):
+        private = _comprehension_variables(one)
+        bound = set(assigned(one)) - private
+        if bound & in_loop or uses_any([one], (in_loop | bound) - defined - private):
             return False
-        needed = [
-            name
-            for name in (in_loop | set(assigned(one))) - defined - _comprehension_variables(one)
-            if reads(one, name)
-        ]
-        if needed:
-            return False
-        defined.update(assigned(one))
+        defined |= bound
     return True
 
 

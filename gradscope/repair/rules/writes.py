@@ -58,21 +58,16 @@ def may_rebind(scene: Scene, target: ast.expr, statement: ast.stmt) -> bool:
         return target.attr != "data"
     if not _is_read_after(scene, text(target), statement):
         return False  # the write is for the sake of another name
-    for binding in ast.walk(scene.scope_of(statement)):
-        if (
-            isinstance(binding, ast.For)
-            and text(target) in assigned(binding.target)
-            and binding in scene.around(statement)
-        ):
-            return False
-        if isinstance(binding, ast.Assign) and binding.lineno < statement.lineno and text(target) in assigned(binding):
-            base = viewed(binding.value)
-            shared = is_dotted(base) and text(base) != text(target)
-            if shared and (
-                isinstance(base, ast.Attribute) or _is_read_after(scene, text(base), statement, loops=False)
-            ):
-                return False
-    return True
+    name = text(target)
+    if any(isinstance(loop, ast.For) and name in assigned(loop.target) for loop in scene.loops_around(statement)):
+        return False  # it is an item of a container
+    assignments = (one for one in ast.walk(scene.scope_of(statement)) if isinstance(one, ast.Assign))
+    bases = [viewed(one.value) for one in assignments if one.lineno < statement.lineno and name in assigned(one)]
+    return not any(is_dotted(base) and text(base) != name and _outlives(scene, base, statement) for base in bases)
+
+
+def _outlives(scene: Scene, tensor: ast.expr, statement: ast.stmt) -> bool:
+    return isinstance(tensor, ast.Attribute) or _is_read_after(scene, text(tensor), statement, loops=False)
 
 
 def _is_read_after(scene: Scene, name: str, statement: ast.stmt, loops: bool = True) -> bool:
@@ -84,13 +79,9 @@ def _is_read_after(scene: Scene, name: str, statement: ast.stmt, loops: bool = T
 
 
 def _without_underscores(scene: Scene, call: ast.Call, statement: ast.stmt) -> list[Edit]:
-    while (
-        is_in_place_call(outer := scene.source.parent(scene.source.parent(call) or call))
-        and isinstance(outer, ast.Call)
-        and call in chain_of(outer)[1]
-    ):
-        call = outer
-    target, calls = chain_of(call)
+    chains = (chain_of(one) for one in scene.source.ancestors(call) if isinstance(one, ast.Call))
+    target, calls = [(call, []), *(chain for chain in chains if call in chain[1])][-1]
+    call = calls[-1] if calls else call
     if text(target) in ("torch", "F"):
         target = next(iter(call.args), target)
     if not calls or any(called_name(one) in _NO_NEW_TENSOR_FORM for one in calls):
@@ -99,8 +90,7 @@ def _without_underscores(scene: Scene, call: ast.Call, statement: ast.stmt) -> l
     if isinstance(statement, ast.Expr) and statement.value is call:
         return [*edits, Replace(statement, "$0 = $1", (target, call))] if may_rebind(scene, target, statement) else []
     base = viewed(target)
-    stays_visible = isinstance(base, ast.Attribute) or _is_read_after(scene, text(base), statement, loops=False)
-    return [] if stays_visible and text(base) not in assigned(statement) else edits
+    return [] if _outlives(scene, base, statement) and text(base) not in assigned(statement) else edits
 
 
 def _inplace_modules(scene: Scene) -> list[ast.Call]:
