@@ -156,12 +156,9 @@ class Dataflow:
             kind = "cast" if operation.cast else "discrete" if not output.is_floating_point() else "copy"
         else:
             kind = "sample" if "sampling" in site.stack.within else "grad-mode"
-            # Under no_grad each layer would be a cut of its own: the first one stands for the whole block.
             earlier = carried & session.thread.region
             if earlier and all(internals.history_of(tensor) is None for tensor in tracked):
-                for tensor in tracked:
-                    session.marks.add_source(earlier.bit_length() - 1, tensor)
-                return 0
+                return session.marks.go_on(earlier.bit_length() - 1, operation.name, site, tracked)
         bit = session.marks.cut(kind, operation.name, site, tracked)
         if kind == "grad-mode":
             session.thread.region |= bit

@@ -57,13 +57,23 @@ class Marks:
         if mark.count == 1:
             mark.evaluating = is_evaluating()
         for tensor in tensors:
-            self.add_source(index, tensor)
+            self._add_source(index, tensor)
         if kind in ("grad-mode", "sample"):
             switch = self._session.thread.switch
             mark.switch = switch.id if switch else None
         return 1 << index
 
-    def add_source(self, index: int, tensor: Tensor) -> None:
+    def go_on(self, head: int, op: str, site: Site, weights: list[Tensor]) -> int:
+        """With grad mode off, a further layer joins a value that is already cut. A deep model must not use up marks."""
+        has_room = len(self._marks) < MOST_MARKS // 2 or ("grad-mode", site.id) in self._ids
+        index = self.occur("grad-mode", op, site) if has_room else head
+        if index != head:
+            self._marks[index].head = head
+        for weight in weights:
+            self._add_source(index, weight)
+        return 1 << index
+
+    def _add_source(self, index: int, tensor: Tensor) -> None:
         mark, leaves = self._marks[index], self._session.leaves
         node = internals.history_of(tensor)
         if node is None:

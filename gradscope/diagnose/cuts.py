@@ -22,11 +22,8 @@ INFERRED = "past this line the value is not a tensor, so its way to the loss is 
 @dataclass(frozen=True)
 class Cut:
     mark: Mark
+    sources: set[ParameterId]
     escape: Mark | None = None  # through which it left torch, when the way on from there is inferred
-
-    @property
-    def sources(self) -> set[ParameterId]:
-        return self.mark.sources
 
 
 @dataclass(frozen=True)
@@ -44,8 +41,14 @@ class Account:
 
 
 def observed(evidence: Evidence, marks: Iterable[int]) -> list[Cut]:
-    found = (evidence.record.marks[index] for index in marks)
-    return [Cut(mark) for mark in found if mark.kind != "nonfinite"]
+    """The layers of one no_grad block count as a single cut, at the first of them."""
+    found: dict[int, Cut] = {}
+    for index in marks:
+        mark = evidence.record.marks[index]
+        head = index if mark.head is None else mark.head
+        if mark.kind != "nonfinite":
+            found.setdefault(head, Cut(evidence.record.marks[head], set())).sources.update(mark.sources)
+    return list(found.values())
 
 
 def escapes(evidence: Evidence) -> list[tuple[Cut, Flow]]:
@@ -54,8 +57,8 @@ def escapes(evidence: Evidence) -> list[tuple[Cut, Flow]]:
     for mark in evidence.record.marks:
         if mark.kind == "escape":
             flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
-            earlier = [cut.mark for cut in observed(evidence, mark.after)]
-            found += [(Cut(one, mark), flow) for one in ([mark] if mark.sources else earlier)]
+            first = [Cut(mark, mark.sources)] if mark.sources else observed(evidence, mark.after)
+            found += [(Cut(cut.mark, cut.sources, mark), flow) for cut in first]
     return found
 
 
@@ -105,14 +108,16 @@ def switch_around(evidence: Evidence, stack: StackId) -> Span | None:
 def account_of(evidence: Evidence, cut: Cut, node: int | None = None) -> Account:
     mark = cut.mark
     flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
-    owners = evidence.owners(mark.sources)
+    owners = evidence.owners(cut.sources)
     what, advice, remedy = _wording(evidence, cut, owners)
     cause = evidence.site(mark.stack, f"{what} drops the history here", "cut")
     sites: tuple[Site, ...] = ()
     if mark.kind == "frozen":
         cause = evidence.site(mark.stack, f"{listed(owners)} frozen here", "cut")
     elif mark.kind == "grad-mode":
-        switch = switch_around(evidence, mark.stack) or evidence.span(mark.switch)
+        switch = switch_around(evidence, mark.stack)
+        if switch is None and called_name(evidence.source.node_at(evidence.span(mark.switch))) in _SWITCHES:
+            switch = evidence.span(mark.switch)
         computed = evidence.site(mark.stack, "computed here with grad mode off", "cut")
         switched = Site(switch, "grad mode is switched off here", "switched") if switch else None
         cache = next(
@@ -143,7 +148,8 @@ def account_of(evidence: Evidence, cut: Cut, node: int | None = None) -> Account
     if left and cause and left.line != cause.line:
         sites += (left,)
     read = evidence.names_at(mark.stack)
-    names = gather(owners[:2] if mark.kind == "frozen" else (), read[:3], flow.names()[:3], owners[:2], read)
+    callers = [name for span in evidence.stack(mark.stack).frames[-2:-1] for name in evidence.source.names_in(span)]
+    names = gather(owners[:2] if mark.kind == "frozen" else (), read[:2], flow.names()[:3], owners[:1], callers, read)
     aside = Aside("cut", what, evidence.span(mark.stack), node, ", ".join(owners[:3]))
     return Account(what, cause, sites, names, advice, remedy, (INFERRED,) if cut.escape else (), aside)
 
@@ -186,7 +192,7 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
         ),
         "cast": (
             "the cast to integers",
-            "keep the value in floating point; to round it, use x + (x.round() - x).detach()",
+            "keep the value in floating point; to round it, use `x + (x.round() - x).detach()`",
             "",
         ),
         "sample": ("`sample()`", "draw with rsample(), or train through log_prob() where there is none", "rsample"),

@@ -5,10 +5,10 @@ from __future__ import annotations
 from gradscope.record.facts import Operand
 
 _POSITIVE = "keep its argument above zero: add a small epsilon inside the call, or clamp(min=1e-8) first"
-_INSIDE = "clamp its argument strictly inside the range: clamp(-1 + 1e-6, 1 - 1e-6)"
+_INSIDE = "clamp its argument strictly inside the range: `clamp(-1 + 1e-6, 1 - 1e-6)`"
 _DIVISOR = "keep the divisor away from zero: add a small epsilon to it, or clamp(min=1e-8)"
 _MASKED = "leave at least one position of each row unmasked, or mask with a large finite number"
-_SPREAD = "compute (x.var(...) + 1e-8).sqrt(), and make sure that there is more than one value"
+_SPREAD = "compute `(x.var(...) + 1e-8).sqrt()`, and make sure that there is more than one value"
 ADVICE = {
     "sqrt": _POSITIVE, "rsqrt": _POSITIVE, "pow": _POSITIVE, "log2": _POSITIVE, "log10": _POSITIVE, "log1p": _POSITIVE,
     "log": f"{_POSITIVE}; after softmax or sigmoid use log_softmax or logsigmoid",

@@ -42,11 +42,8 @@ def dead_terms(evidence: Evidence) -> Iterator[tuple[Cut, Backward, int]]:
     escapes = [pair for pair in cuts.escapes(evidence) if _could_train(evidence, pair[0])]
     for call, graph, sums in calls:
         for index in sorted(sums):
-            found = [
-                cut
-                for cut in cuts.observed(evidence, set(graph.nodes[index].marks) - useful)
-                if _could_train(evidence, cut)
-            ]
+            idle = [mark for mark in graph.nodes[index].marks if not {mark, evidence.record.marks[mark].head} & useful]
+            found = [cut for cut in cuts.observed(evidence, idle) if _could_train(evidence, cut)]
             found += [cut for cut, flow in escapes if _only_added(evidence, flow, graph, index, sums)]
             if cut := cuts.likeliest(evidence, found):
                 yield cut, call, index

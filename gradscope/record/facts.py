@@ -24,6 +24,7 @@ class Mark(Struct, omit_defaults=True):
     sources: set[ParameterId] = set()  # the leaves that the value came from
     from_history: bool = False  # the value was a computed one, not only a leaf
     switch: StackId | None = None  # where grad mode was turned off
+    head: MarkId | None = None  # an earlier cut under the same switch, whose value this operation went on with
     order: int = 0  # of its latest occurrence
     iteration: int = 0
     count: int = 0

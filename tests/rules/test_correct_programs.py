@@ -172,6 +172,12 @@ for _ in range(4):
     opt_one.zero_grad(); one(trunk(x)).sum().backward(); opt_one.step()
     opt_two.zero_grad(); two(trunk(x)).sum().backward(); opt_two.step()
     opt_trunk.step()
+=== two optimizers that take turns on one line
+one, two = mlp(4), mlp()
+opts = sgd(one), sgd(two)
+for _ in range(4):
+    for opt in opts:
+        opt.zero_grad(); two(one(x)).sum().backward(); opt.step()
 === saliency maps after training
 model = mlp()
 opt = sgd(model)

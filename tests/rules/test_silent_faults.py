@@ -77,6 +77,17 @@ opt = sgd(model, spare)
 for _ in range(4):
     opt.zero_grad(); model(x).sum().backward(); opt.step()
 print(spare.bias.norm())
+=== a spare head that also runs under no_grad | unused-parameter | spare
+body, spare = mlp(4), mlp()
+opt = sgd(body, spare)
+def encode(t):
+    features = body(t)
+    spare(features)  # cause
+    return features
+for _ in range(4):
+    with torch.no_grad():
+        goal = encode(x + 1)
+    opt.zero_grad(); F.mse_loss(encode(x), goal).backward(); opt.step()
 === a plain tensor on a module | not-optimized | scale | nn.Parameter
 class Net(nn.Module):
     def __init__(self):

@@ -34,7 +34,7 @@ def _not_a_tensor(evidence: Evidence, failure: Failure, given: TensorFacts) -> F
     shown, name = named(name, "an argument"), name or "model"
     advice = (
         f"backward starts from a tensor. To drive a second model from a captured gradient, run it on the same input "
-        f"and start from its output: {name}(inputs).backward(gradient)"
+        f"and start from its output: `{name}(inputs).backward(gradient)`"
     )
     if given in failure.inputs:
         advice = f"pass tensors as the inputs, such as list({name}.parameters())"

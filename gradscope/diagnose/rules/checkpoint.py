@@ -53,7 +53,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             )
             label = "this function is called again during backward, and by then it sees other variables"
             advice = (
-                "pass the module itself to checkpoint, or bind it when the function is made: lambda x, layer=layer: ..."
+                "pass the module itself to checkpoint, or bind it when the function is made: `lambda x, layer=layer:"
+                " ...`"
             )
             call = next(iter(evidence.kept_calls), None)
             yield _finding(

@@ -57,10 +57,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         name = name or next((evidence.spoken_name(one.names, one.entered)[0] for one in crossings), "")
         cause = evidence.site(entry, f"{what} enters this loss with its history", "entered", None, span) or freed
         remedy = "detach-shared"
-        advice = (
-            f"use {name or 'the input'}.detach() here:"
-            f" this loss is not meant to train {listed(evidence.owners(behind))}"
-        )
+        advice = f"use `{name or 'x'}.detach()` here: this loss is not meant to train {listed(evidence.owners(behind))}"
         notes.append("retain_graph=True would stop the error, and let this loss's gradients reach the wrong weights")
     elif stepped:
         remedy, advice = (

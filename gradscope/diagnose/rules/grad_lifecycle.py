@@ -171,7 +171,8 @@ def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
     for history, at in fills:
         later = history.events[at + 1 :]
         # A script that measures the gradient and then skips the step has used it.
-        if any_use(evidence, later) or (stepped and any(event.kind == "read" for event in later)):
+        kinds = {event.kind for event in later}
+        if any_use(evidence, later) or "other-step" in kinds or (stepped and "read" in kinds):
             used.update(history.counts)
         elif later and later[-1].kind == "clear":
             wasted.update(history.counts)

@@ -137,7 +137,7 @@ def _flat_paths(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Fi
             f"{victim}: the derivative of `{op}` is zero everywhere",
             evidence.site(node.stack, "the result keeps a grad_fn, and passes on only zeros", "cut"),
             names=gather(evidence.names_at(node.stack)[:5], owners),
-            help=f"use a straight-through estimator, x + (x.{op}() - x).detach(), or a smooth stand-in",
+            help=f"use a straight-through estimator, `x + (x.{op}() - x).detach()`, or a smooth stand-in",
             iteration=call.iteration,
             parameters=tuple(sorted(cut_off)),
             story=evidence.story(call, Highlight(index, "flat", "derivative is zero")),

@@ -95,7 +95,7 @@ def _tell(evidence: Evidence, pile: Pile, holder: Holder, group: list[Holder]) -
     if retained:
         remedy, advice = (
             "detach-carried",
-            f"cut the history after each update, {name} = {name}.detach(), and remove retain_graph=True",
+            f"cut the history after each update, `{name} = {name}.detach()`, and remove retain_graph=True",
         )
     elif not pile.iterations or (size and not evidence.record.calls):
         remedy, advice = "no-grad", "compute this under torch.no_grad(), since no backward call follows"

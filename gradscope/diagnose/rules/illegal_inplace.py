@@ -40,9 +40,9 @@ def out_of_place(evidence: Evidence, stack: StackId) -> str:
             f"{ast.unparse(statement.target)} ="
             f" {ast.unparse(ast.BinOp(statement.target, statement.op, statement.value))}"
         )
-        return text if len(text) < 70 else "x = x + y in place of x += y"
+        return f"`{text}`" if len(text) < 70 else "`x = x + y` in place of `x += y`"
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_"):
-        return f"use the result of .{node.func.attr[:-1]}(...) in place of .{node.func.attr}(...)"
+        return f"use the result of `.{node.func.attr[:-1]}(...)` in place of `.{node.func.attr}(...)`"
     module = evidence.stack(stack).module if evidence.stack(stack).library else ""
     return (
         f"remove inplace=True from `{module}`"

@@ -42,7 +42,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     else:
         cause, refused = refused, None
         call = "detach().numpy()" if consumer == "NumPy" else "detach().clone()"
-        advice, remedy = f"drop the history first: {name or 'tensor'}.{call}", "detach-used"
+        advice, remedy = f"drop the history first: `{name or 'tensor'}.{call}`", "detach-used"
     made = evidence.site(tensor.made, "its history is made here", "made")
     return Finding(
         "needs-detach",

@@ -241,7 +241,9 @@ def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[
     if store is not None:
         statement = store.statement
         rebinds = isinstance(statement, ast.Assign) and not isinstance(statement.targets[0], ast.Subscript)
-        how = f"{name} = {_detached(name, carrier.names)} after each backward call, or detach the value that is stored"
+        how = (
+            f"`{name} = {_detached(name, carrier.names)}` after each backward call, or detach the value that is stored"
+        )
         return (
             "detach-stored",
             "cut the history between iterations:"
@@ -264,7 +266,7 @@ def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[
     return (
         "detach-carried",
         "cut the history between iterations:"
-        f" {'; '.join(f'{one} = {_detached(one, carrier.names)}' for one in plain or [name])}",
+        f" {' and '.join(f'`{one} = {_detached(one, carrier.names)}`' for one in plain or [name])}",
         None,
     )
 
