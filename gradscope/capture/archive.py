@@ -11,7 +11,8 @@ from gradscope.record.model import Record
 
 FIRST_ITERATIONS = 3
 CALLS_PER_ITERATION = 16
-REMEMBERED_SHAPES = 8
+REMEMBERED_GRAPHS = 8
+NODES_PER_CALL = 20  # what describing a graph costs beside its nodes
 FREE_NODES = 30_000
 WALKED_PER_DESCRIBED = 50  # beyond the free nodes, this keeps the cost of describing graphs small
 
@@ -20,27 +21,27 @@ class Archive:
     def __init__(self, record: Record, wanted: tuple[int, ...]) -> None:
         self._record = record
         self._wanted = {*range(1, FIRST_ITERATIONS + 1), *wanted}
-        self._by_signature: dict[int, Graph] = {}
+        self._remembered: dict[tuple[int, int | None], Graph] = {}
         self._kept: dict[int, int] = {}
         self._recent: dict[int, list[tuple[Backward, Graph]]] = {}
         self._walked = self._described = 0
 
-    def note(self, call: Backward, signature: int, size: int, describe: Callable[[], Graph], first: bool) -> None:
+    def note(
+        self, call: Backward, form: int, sizes: int, nodes: int, describe: Callable[[], Graph], first: bool
+    ) -> None:
         """`first` says that no call of this line has been seen, so that its graph is worth keeping."""
-        self._walked += size
+        self._walked += nodes + NODES_PER_CALL
         calls = self._recent.get(call.iteration, [])
         if len(calls) >= CALLS_PER_ITERATION and not first:
             return
         wanted = first or call.iteration in self._wanted
-        graph = self._by_signature.pop(signature, None)
+        graph = self._recall(form, sizes)
         if graph is None:
-            if not (wanted or calls) and self._described > FREE_NODES + self._walked // WALKED_PER_DESCRIBED:
+            if wanted or self._described <= FREE_NODES + self._walked // WALKED_PER_DESCRIBED:
+                graph = self._remember(form, sizes, describe())
+                self._described += nodes + NODES_PER_CALL
+            elif (graph := self._recall(form, None) or self._without_sizes(form)) is None:
                 return
-            graph = describe()
-            self._described += size
-        self._by_signature[signature] = graph
-        if len(self._by_signature) > REMEMBERED_SHAPES:
-            del self._by_signature[next(iter(self._by_signature))]
         if wanted:
             call.graph = self.keep(graph)
         if call.iteration in self._wanted:
@@ -48,6 +49,24 @@ class Archive:
         self._recent[call.iteration] = [*calls, (call, graph)]
         if len(self._recent) > 2:
             del self._recent[next(iter(self._recent))]
+
+    def _recall(self, form: int, sizes: int | None) -> Graph | None:
+        graph = self._remembered.pop((form, sizes), None)
+        return graph and self._remember(form, sizes, graph)
+
+    def _remember(self, form: int, sizes: int | None, graph: Graph) -> Graph:
+        self._remembered[form, sizes] = graph
+        if len(self._remembered) > REMEMBERED_GRAPHS:
+            del self._remembered[next(iter(self._remembered))]
+        return graph
+
+    def _without_sizes(self, form: int) -> Graph | None:
+        """When every batch has another size, one graph with no shapes stands for them all."""
+        like = next((graph for (known, _), graph in self._remembered.items() if known == form), None)
+        if like is None:
+            return None
+        nodes = [replace(node, shape=None, saved=()) if node.parameter is None else node for node in like.nodes]
+        return self._remember(form, None, replace(like, nodes=nodes))
 
     def keep(self, graph: Graph) -> int:
         graphs = self._record.graphs

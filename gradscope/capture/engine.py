@@ -132,9 +132,9 @@ class Engine:
         session.leaves.name_new()
         if not session.clock.backward_depth:
             first = site.id not in self._summaries and len(self._summaries) < MOST_SUMMARIES_WITH_GRAPHS
-            signature = hash((current.form, session.input_sizes, current.revisited, current.marks))
+            form = hash((current.form, current.revisited, current.marks))
+            session.archive.note(call, form, session.input_sizes, len(current.nodes), current.graph, first)
             session.input_sizes = 0
-            session.archive.note(call, signature, len(current.nodes), current.graph, first)
             if current.revisited and site.id not in self._reused:
                 self._note_reuse(current)
             self._hidden_writes.check(current)

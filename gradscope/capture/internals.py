@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -36,11 +36,19 @@ SAVED_DATA_IS_VISIBLE = hasattr(_C._autograd.SavedTensor, "data")
 _slots_by_kind: dict[type, tuple[str, ...]] = {}
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide our own tensor operations from every mode, the script's too."""
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
-        yield
+class unobserved:
+    """Hides our own tensor operations from every mode, the script's too."""
+
+    __slots__ = ("_functions", "_operators")
+
+    def __enter__(self) -> None:
+        self._functions, self._operators = _C.DisableTorchFunction(), _C._DisableTorchDispatch()
+        self._functions.__enter__()
+        self._operators.__enter__()
+
+    def __exit__(self, *details: object) -> None:
+        self._operators.__exit__(*details)
+        self._functions.__exit__(*details)
 
 
 def is_compiling() -> bool:

@@ -69,7 +69,7 @@ class Operation:
 
 def classify(function: Callable[..., Any]) -> Operation:
     name = str(getattr(function, "__name__", type(function).__name__)).partition(".")[0]
-    inert = name in _INERT
+    inert = name in _INERT or name.startswith("_record_function")  # the profiler's brackets around each step
     if name in ("__get__", "__set__", "__delete__"):
         attribute = str(getattr(getattr(function, "__self__", None), "__name__", ""))
         inert = attribute not in (_COMPUTED_ATTRIBUTES if name == "__get__" else _WATCHED_SETTERS)
