@@ -168,7 +168,11 @@ class Dataflow:
         if stamp := stamp_of(output.grad_fn):
             stamp.marks |= marks
         if operation.additive and output.grad_fn is not None:
-            operands = (stamp_of(child) for child, _ in output.grad_fn.next_functions)
+            nodes: list[Any] = [child for child, _ in output.grad_fn.next_functions if child is not None]
+            nodes += [
+                one for node in nodes if node.name().startswith(("AddB", "SubB")) for one, _ in node.next_functions
+            ]
+            operands = map(stamp_of, nodes)
             self._session.marks.note_sum(marks, {operand.order for operand in operands if operand})
 
     def _note_crossing(self, stamp: Stamp, site: Site, tensor: Tensor, operands: list[Tensor] | None) -> None:

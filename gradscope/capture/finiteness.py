@@ -16,7 +16,7 @@ from torch import Tensor
 from gradscope.capture import internals
 from gradscope.capture.backward import Pass
 from gradscope.capture.leaves import Leaf
-from gradscope.capture.operands import is_finite, operands_under, total_of
+from gradscope.capture.operands import is_finite, operands_under, spoiled_weights, total_of
 from gradscope.capture.singular import nodes_to_watch
 from gradscope.capture.sites import Site
 from gradscope.capture.stamps import stamp_of
@@ -134,6 +134,7 @@ class Finiteness:
             current = Pass(self._session, site, call, [tensor], ())
             operands = self._scan(current, current.roots, site)
             self._facts[key] = Nonfinite(current.kept(), "forward", operands, backpropagated=False)
+            self._facts[key].weights = spoiled_weights(self._session, current.reached)
             self._session.record.nonfinite.append(self._facts[key])
 
     def check_constant(self, op: str, site: Site, inputs: list[Tensor], output: Tensor) -> int:
@@ -159,6 +160,7 @@ class Finiteness:
             phase: Any = "forward" if watch.loss_is_bad else "backward"
             fact = self._facts[key] = Nonfinite(current.kept(), phase, watch.operands, watch.node, watch.received)
             fact.parameters, fact.scaled, fact.count = tuple(leaf.id for leaf in spoiled), key[0], 0
+            fact.weights = spoiled_weights(self._session, current.reached)
             self._session.record.nonfinite.append(fact)
         fact.count += 1
         fact.streak = max(fact.streak, self._streak)

@@ -11,8 +11,9 @@ from torch import Tensor
 from gradscope.capture import internals
 from gradscope.capture.describe import describe
 from gradscope.capture.internals import AutogradNode
+from gradscope.capture.leaves import Leaf
 from gradscope.capture.walk import walk
-from gradscope.record.facts import Operand
+from gradscope.record.facts import Operand, Write
 
 if TYPE_CHECKING:
     from gradscope.capture.session import Session
@@ -59,8 +60,19 @@ def operands_under(session: Session, roots: list[AutogradNode], nodes: list[Auto
             found[index[node]] = operands
     given = given[-MOST_NAMED:]
     for (operand, _), facts in zip(given, describe(session, [tensor for _, tensor in given]), strict=True):
-        operand.names, operand.marks, operand.parameter = facts.names, facts.marks, facts.parameter
+        operand.names, operand.marks = facts.names, facts.marks
         operand.made = facts.base_made if facts.base_made is not None else facts.made
+    return found
+
+
+def spoiled_weights(session: Session, leaves: list[tuple[Leaf, Tensor]]) -> dict[int, Write | None]:
+    found: dict[int, Write | None] = {}
+    for leaf, tensor in leaves:
+        if (leaf.facts.declared or leaf.updated) and not is_finite(tensor):
+            # A step of the user's own optimizer is logged after the write that it made.
+            writes = session.writes.since(tensor, leaf.value.order)[-2:]
+            write = next((one for one in writes[::-1] if one.site.direct), writes[-1] if writes else None)
+            found[leaf.id] = write.facts() if write else None
     return found
 
 

@@ -80,6 +80,8 @@ def _findings_of(record: Record, ended_well: bool) -> tuple[list[Finding], list[
         silent = [finding for finding in silent if finding.code not in _RESTS_ON_ABSENCE]
     if any(finding.code in ("stale-graph", "needs-detach") for finding in fatal):
         silent = [finding for finding in silent if finding.code not in ("graph-growth", "stale-graph")]
+    blamed = {(finding.cause.file, finding.cause.line) for finding in fatal if finding.cause}
+    silent = [one for one in silent if one.cause is None or (one.cause.file, one.cause.line) not in blamed]
     kept = list(fatal)
     for finding in silent:
         claimed = {one for old in kept if old.severity != "note" and old.code != finding.code for one in old.parameters}

@@ -116,7 +116,8 @@ def account_of(evidence: Evidence, cut: Cut, node: int | None = None) -> Account
         cause = evidence.site(mark.stack, f"{listed(owners)} frozen here", "cut")
     elif mark.kind == "grad-mode":
         switch = switch_around(evidence, mark.stack)
-        if switch is None and called_name(evidence.source.node_at(evidence.span(mark.switch))) in _SWITCHES:
+        seen = evidence.source.node_at(evidence.span(mark.switch))
+        if switch is None and (isinstance(seen, ast.With) or called_name(seen) in _SWITCHES):
             switch = evidence.span(mark.switch)
         computed = evidence.site(mark.stack, "computed here with grad mode off", "cut")
         switched = Site(switch, "grad mode is switched off here", "switched") if switch else None
@@ -170,6 +171,14 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
     if mark.kind == "escape":
         call = f"{op}()" if op in ("float", "int") else f".{op}()"
         return f"`{call}`", f"keep the tensor itself in the loss, and use {call} only for logging", "keep-tensor"
+    if mark.kind == "detach" and evidence.stack(mark.stack).library == "torch.nn.modules.module":
+        return "`state_dict()`", "use named_parameters(): the tensors of a state_dict are detached", ""
+    if mark.kind == "discrete" and op in ("gt", "ge", "lt", "le", "eq", "ne"):
+        return (
+            "the comparison",
+            "a comparison has no derivative: give the loss the scores themselves, or their sigmoid",
+            "",
+        )
     if mark.kind == "copy" and op in ("tensor", "as_tensor", "new_tensor", "asarray"):
         advice = (
             "combine tensors with torch.stack or torch.cat, and convert them with .to();"
@@ -198,7 +207,8 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
         "sample": ("`sample()`", "draw with rsample(), or train through log_prob() where there is none", "rsample"),
         "grad-mode": (
             "switching grad mode off",
-            "compute this with grad mode on; to hold weights still, use requires_grad_(False) on them",
+            "compute this with grad mode on, or under torch.enable_grad(); to hold weights still,"
+            " use requires_grad_(False) on them",
             "",
         ),
         "gradient": (
@@ -216,7 +226,7 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
         (
             f"`{op}`",
             f"`{op}` has no derivative: give the loss the scores themselves,"
-            " or a smooth stand-in such as softmax or sigmoid",
+            " their softmax, or a straight-through estimate",
             "",
         ),
     )

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from gradscope.diagnose.flow import Flow, Step, drops_history, follow, last_word, stores_into
-from gradscope.diagnose.source import Source, called_name
+from gradscope.diagnose.source import Source, called_name, targets_of
 from gradscope.findings import Aside, Highlight, Role, Site, Story
 from gradscope.record.facts import Name, TensorFacts
 from gradscope.record.graph import Backward, Graph, ParameterId
@@ -82,6 +82,7 @@ class Evidence:
         holders = list(holders)
         words = {word for holder in holders for word in re.findall(r"\w+", holder)}
         stores = [step for step in self.flow(stack).steps if step.kind != "bind"]
+        stores.sort(key=lambda step: "." not in step.target)  # an attribute outlives a local
         for step in stores:
             if last_word(step.target) in {last_word(holder) for holder in holders}:
                 return step
@@ -140,6 +141,18 @@ class Evidence:
             for name, model in zip(names, models, strict=True)
         )
         return list(dict.fromkeys(found or _owner(name) for found, name in zip(covering, names, strict=True)))
+
+    def birthplace(self, parameter: ParameterId) -> Span | None:
+        """The line that gave a parameter its place in the model, rather than a factory that many lines call."""
+        facts = self.record.parameters[parameter]
+        words, frames = set(re.findall(r"[^\W\d]\w*", facts.name)), self.stack(facts.born).frames[::-1]
+        assigns = (
+            span
+            for span in frames
+            for target in targets_of(self.source.statement_at(span))
+            if last_word(ast.unparse(target)) in words
+        )
+        return next(assigns, self.span(facts.born))
 
     def optimizer_name(self, optimizer: int) -> str:
         facts = self.record.optimizers[optimizer]

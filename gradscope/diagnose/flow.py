@@ -82,6 +82,8 @@ def stores_into(source: Source, attribute: str) -> Iterator[Step]:
     """Every statement in the sources that puts a computed value into an attribute or container of this name."""
     for file in source.files():
         for node in ast.walk(source.tree(file)):
+            if isinstance(node, ast.Lambda) and isinstance(node.body, ast.Call):  # such as a hook that collects
+                node = ast.copy_location(ast.Expr(node.body), node.body)
             if isinstance(node, ast.stmt) and not hasattr(node, "body"):
                 function = source.enclosing(node, ast.FunctionDef)
                 scope = _Scope(

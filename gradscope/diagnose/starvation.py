@@ -28,7 +28,10 @@ def cuts_before(evidence: Evidence, parameters: set[ParameterId]) -> Iterator[tu
     for summary in evidence.record.calls if left else ():
         found = cuts.observed(evidence, summary.marks) + cuts.inferred(evidence, summary.first.stack)
         found = [cut for cut in found if cut.mark.kind != "frozen"]
-        while cut := max(found, key=lambda one: (len(one.sources & left), one.mark.order), default=None):
+        # Of cuts that explain as much, a written-out detach is the likeliest to be meant.
+        while cut := max(
+            found, key=lambda one: (len(one.sources & left), one.mark.kind != "detach", one.mark.order), default=None
+        ):
             if not (explained := cut.sources & left):
                 break
             left -= explained

@@ -9,7 +9,8 @@ from gradscope.diagnose import cuts, graphs
 from gradscope.diagnose.cuts import Cut
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.flow import Flow
-from gradscope.record.graph import Backward, Graph
+from gradscope.diagnose.uses import any_use
+from gradscope.record.graph import Backward, Graph, Node
 
 _SUMS = {"Add", "Sub", "Rsub", "Stack", "Cat"}
 _LINEAR = {"Neg", "Mean", "Sum", "ToCopy", "Clone"}
@@ -19,9 +20,7 @@ def sums_in(graph: Graph) -> set[int]:
     """The additions from which only linear steps lead to the loss."""
 
     def is_linear(index: int) -> bool:
-        node = graph.nodes[index]
-        op = graphs.operation(node.op)
-        return op in _SUMS | _LINEAR or graphs.is_view(node) or (op in ("Mul", "Div") and len(node.inputs) == 1)
+        return _is_linear(graph.nodes[index])
 
     spine = graphs.upstream(graph, filter(is_linear, graph.roots), is_linear)
     below = graphs.upstream(graph, {child for index in spine for child in graph.nodes[index].inputs} - spine)
@@ -29,9 +28,30 @@ def sums_in(graph: Graph) -> set[int]:
     return {index for index in spine - below if graphs.operation(graph.nodes[index].op) in _SUMS}
 
 
+def _constants_in(evidence: Evidence, graph: Graph) -> set[int]:
+    """The sums, and the leaves that only sums use: `torch.tensor(terms, requires_grad=True)` is as constant."""
+    sums, users = sums_in(graph), graphs.consumers(graph)
+    for index, node in enumerate(graph.nodes):
+        if node.parameter is not None and node.marks and not evidence.is_trained(node.parameter):
+            wanted = evidence.record.parameters[node.parameter].differentiated or any(
+                any_use(evidence, history.events) for history in evidence.histories[node.parameter]
+            )
+            onward = graphs.downstream(graph, users[index])
+            if not wanted and onward & sums and all(_is_linear(graph.nodes[one]) for one in onward):
+                sums = sums | {index}
+    return sums
+
+
+def _is_linear(node: Node) -> bool:
+    op = graphs.operation(node.op)
+    return op in _SUMS | _LINEAR or graphs.is_view(node) or (op in ("Mul", "Div") and len(node.inputs) == 1)
+
+
 def dead_terms(evidence: Evidence) -> Iterator[tuple[Cut, Backward, int]]:
     """Constants that came from trained parameters, are added to a loss, and feed nothing differentiable."""
-    calls = [(call, graph, sums_in(graph)) for call in evidence.kept_calls if (graph := evidence.graph(call))]
+    calls = [
+        (call, graph, _constants_in(evidence, graph)) for call in evidence.kept_calls if (graph := evidence.graph(call))
+    ]
     useful = {
         mark
         for _, graph, sums in calls
@@ -41,6 +61,8 @@ def dead_terms(evidence: Evidence) -> Iterator[tuple[Cut, Backward, int]]:
     }
     escapes = [pair for pair in cuts.escapes(evidence) if _could_train(evidence, pair[0])]
     for call, graph, sums in calls:
+        if any(evidence.record.marks[mark].straight_through for index in sums for mark in graph.nodes[index].marks):
+            continue  # the loss takes its value from one expression and its gradient from another
         for index in sorted(sums):
             idle = [mark for mark in graph.nodes[index].marks if not {mark, evidence.record.marks[mark].head} & useful]
             found = [cut for cut in cuts.observed(evidence, idle) if _could_train(evidence, cut)]
@@ -51,7 +73,7 @@ def dead_terms(evidence: Evidence) -> Iterator[tuple[Cut, Backward, int]]:
 
 def _could_train(evidence: Evidence, cut: Cut) -> bool:
     mark = cut.mark
-    return mark.kind != "frozen" and not mark.straight_through and any(map(evidence.is_trained, cut.sources))
+    return mark.kind != "frozen" and any(map(evidence.is_trained, cut.sources))
 
 
 def _only_added(evidence: Evidence, flow: Flow, graph: Graph, index: int, sums: set[int]) -> bool:

@@ -172,7 +172,6 @@ class Operand(Struct, omit_defaults=True):
 
     slot: str
     source: int | None = None  # the node that made it
-    parameter: ParameterId | None = None
     made: StackId | None = None  # of a constant
     marks: tuple[MarkId, ...] = ()
     names: tuple[Name, ...] = ()
@@ -194,6 +193,7 @@ class Nonfinite(Struct, omit_defaults=True):
     node: int | None = None  # the first watched node whose backward gave such a value
     received: bool = False  # that node was itself handed one
     parameters: tuple[ParameterId, ...] = ()
+    weights: dict[ParameterId, Write | None] = {}  # that were not finite before the call, with their latest writes
     scaled: bool = False  # by a GradScaler
     backpropagated: bool = True
     applied: bool = False  # a weight was then updated with it

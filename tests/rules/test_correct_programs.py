@@ -10,6 +10,21 @@ opt = sgd(model)
 for _ in range(4):
     out = model(x).abs()
     opt.zero_grad(); (out + (out.round() - out).detach()).mean().backward(); opt.step()
+=== a loss with one value and another gradient
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    out = model(x)
+    soft, hard = F.mse_loss(out, y), F.mse_loss(out.detach().round(), y)
+    opt.zero_grad(); (hard + soft - soft.detach()).backward(); opt.step()
+=== a perturbation between two backward calls
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    opt.zero_grad(); model(x).sum().backward()
+    push = 0.01 * model[0].bias.grad
+    model[0].bias.data.add_(push); model(x).sum().backward(); model[0].bias.data.sub_(push)
+    opt.step()
 === a stable logsumexp
 model = mlp()
 opt = sgd(model)

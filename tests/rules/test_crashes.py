@@ -62,6 +62,33 @@ for step in range(1, 300):
     h.sum().backward()
     if step != 249:
         h = h.detach()
+=== activations that a hook collects | stale-graph | seen | empty
+model, seen = mlp(), []
+model[1].register_forward_hook(lambda module, inputs, out: seen.append(out))  # cause
+for _ in range(3):
+    loss = model(x).sum()
+    (loss + sum(one.mean() for one in seen)).backward()
+=== a value from outside a closure | stale-graph | points
+model, t = mlp(), x.requires_grad_()
+opt = torch.optim.LBFGS(model.parameters())
+points = t.sin()  # cause
+def closure():
+    opt.zero_grad()
+    loss = model(points).square().sum()
+    loss.backward()
+    return loss
+opt.step(closure)
+=== Hessian-vector products | double-backward | | retain_graph
+w = torch.randn(4, requires_grad=True)
+(slope,), v = torch.autograd.grad((x @ w).sin().sum(), w, create_graph=True), torch.ones(4)
+for _ in range(3):
+    (v,) = torch.autograd.grad(slope @ v, w)  # cause
+=== a generator that yields under no_grad | graph-cut
+def batches():
+    with torch.no_grad():  # cause
+        yield x
+for batch in batches():
+    mlp()(batch).sum().backward()
 === a loop over heads | double-backward | shared | add the losses
 trunk, heads = mlp(4), [mlp(), mlp()]
 opt = sgd(trunk, *heads)

@@ -63,6 +63,57 @@ for _ in range(4):
     model(t).sum().backward()  # cause
     loss = F.mse_loss(model(x), y) + t.grad.norm()
     opt.zero_grad(); loss.backward(); opt.step()
+=== terms copied into a new leaf | graph-cut | | torch.stack
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    out = model(x)
+    extra = torch.tensor([out.mean(), out.var()], requires_grad=True).mean()  # cause
+    opt.zero_grad(); (F.mse_loss(out, y) + extra).backward(); opt.step()
+=== an optimizer that rebinds | not-optimized | opt | in place
+class Plain(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p = p - 0.1 * p.grad  # cause
+model = mlp()
+opt = Plain(model.parameters(), {})
+for _ in range(6):
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
+=== two models add into one gradient | grad-aliasing | | clone
+one, two = mlp(), mlp()
+opt = sgd(one, two)
+for _ in range(4):
+    opt.zero_grad(); one(x).sum().backward()
+    for p, q in zip(one.parameters(), two.parameters()):
+        q.grad = p.grad  # cause
+    two(x).sum().backward(); opt.step()
+=== an update that divides by zero | nonfinite | weight | this update
+model = mlp()
+for step in range(3):
+    model.zero_grad(); model(x).sum().backward()
+    with torch.no_grad():
+        for p in model.parameters():
+            p -= p.grad / step  # cause
+=== an attack's gradients stay in the weights | grad-lifecycle | model | autograd.grad
+model = mlp()
+opt = sgd(model)
+def attack():
+    t = x.clone().requires_grad_()
+    model(t).sum().backward()  # cause
+    return x + t.grad.sign()
+for _ in range(4):
+    opt.zero_grad(); model(attack()).sum().backward(); opt.step()
+=== a spare branch from a factory | unused-parameter | two
+class Twins(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.one = mlp()
+        self.two = mlp()  # cause
+net = Twins()
+opt = sgd(net)
+for _ in range(4):
+    opt.zero_grad(); net.one(x).sum().backward(); opt.step()
 === a term through floor | graph-cut | | straight-through
 model = mlp()
 opt = sgd(model)

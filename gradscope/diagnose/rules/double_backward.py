@@ -20,6 +20,10 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     first = next((call for call in evidence.record.calls if call.first.stack == failing.freed_by), None)
     if first is None:
         return None
+    again = failing.freed_by == failure.stack
+    in_closure = ["optimizer" in evidence.stack(stack).within for stack in (failing.stack, failure.stack)]
+    if in_closure == [False, True]:
+        return None  # a closure that runs again is a later pass of the optimizer's own loop
     between = _events_after(evidence, first)
     shared = {index for index, node in enumerate(graph.nodes) if node.freed_by == failing.freed_by}
     on_the_way = graphs.downstream(graph, [failure.node])
@@ -43,7 +47,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     cause, notes = freed, []
 
     marks = (evidence.record.marks[mark] for node in graph.nodes for mark in node.marks)
-    if any(mark.kind == "gradient" and mark.stack == first.first.stack for mark in marks):
+    if not again and any(mark.kind == "gradient" and mark.stack == first.first.stack for mark in marks):
         remedy, advice = "create-graph", "pass create_graph=True to this call, since its result is part of the loss"
         notes.append("retain_graph=True alone would stop the error, and leave that part of the loss with no gradient")
     elif stepped and (not moved or own):
@@ -68,6 +72,8 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     elif first.first.kind == second.kind == "backward" and not between and consumer is not None:
         remedy, advice = "add-losses", "add the losses and call backward once; the gradients are the same"
         notes.append("retain_graph=True on the first call only also works, and runs the shared part twice")
+    elif again:
+        remedy, advice = "retain-first", "pass retain_graph=True, since this line runs over the same graph again"
     else:
         remedy, advice = (
             "retain-first",

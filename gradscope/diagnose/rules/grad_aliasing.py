@@ -96,8 +96,12 @@ def _shared(evidence: Evidence) -> Iterator[Finding]:
                     harmed.setdefault((spoiled, event), Counter()).update(history.counts)
                 pending, spoiled = False, None
     for (spoiled, step), counts in harmed.items():
-        events = (event for history in evidence.histories[min(counts)] for event in history.events)
-        assigned = next((event.stack for event in events if event.kind == "assign"), None)
+        # The giver's history shows the assignment as a read.
+        seen = [event.stack for history in evidence.histories[min(counts)] for event in history.events]
+        assignments = {
+            event.stack for past in evidence.record.histories for event in past.events if event.kind == "assign"
+        }
+        assigned = next((stack for stack in seen if stack in assignments), None)
         if max(counts.values()) < 2 or assigned is None:
             continue
         owners = evidence.owners(counts)

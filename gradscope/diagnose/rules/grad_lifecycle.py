@@ -33,9 +33,10 @@ def find(evidence: Evidence) -> Iterator[Finding]:
 
 def _never_cleared(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:
     events = history.events
+    by_hand = not any(evidence.record.parameters[one].optimizers for one in parameters)  # else it is a perturbation
     updates = [
         at for at, event in enumerate(events)
-        if event.kind == "step" or (event.kind == "update" and any_use(evidence, events[:at]))
+        if event.kind == "step" or (by_hand and event.kind == "update" and any_use(evidence, events[:at]))
     ]  # fmt: skip
     for first, second in pairwise(updates):
         between = events[first + 1 : second]

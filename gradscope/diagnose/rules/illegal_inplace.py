@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 
-from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import named
 from gradscope.findings import Finding
@@ -42,7 +41,7 @@ def out_of_place(evidence: Evidence, stack: StackId) -> str:
         )
         return f"`{text}`" if len(text) < 70 else "`x = x + y` in place of `x += y`"
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_"):
-        return f"use the result of `.{node.func.attr[:-1]}(...)` in place of `.{node.func.attr}(...)`"
+        return f"assign the result of `.{node.func.attr[:-1]}(...)` in place of `.{node.func.attr}(...)`"
     module = evidence.stack(stack).module if evidence.stack(stack).library else ""
     return (
         f"remove inplace=True from `{module}`"
@@ -61,7 +60,8 @@ def _to_leaf(evidence: Evidence, failure: Failure, tensor: TensorFacts, name: st
     elif is_weight:
         remedy, advice = (
             "",
-            f"compute a new tensor from `{leaf_name}` and use that; torch.func.functional_call runs a module with it",
+            "to set the weight, write under torch.no_grad(); to train through it,"
+            f" compute a new tensor from `{leaf_name}`; torch.func.functional_call runs a module with it",
         )
     elif failure.op == "__setitem__" and leaf.optimizers:
         remedy, advice = "", f"write into a .clone() of `{leaf_name}`, or under torch.no_grad() if this sets its values"
@@ -97,7 +97,7 @@ def _to_view(evidence: Evidence, failure: Failure, tensor: TensorFacts, name: st
     elif "custom Function" in failure.message:
         what = "a view that a custom Function returned"
     else:
-        what = f"one of several views that `{graphs.spoken(_view_op(failure)) or 'one call'}` returned"
+        what = f"one of several views that {named(_view_op(failure).lower(), 'one call')} returned"
     label = "its memory is written in place here" if earlier else "written in place here"
     return Finding(
         "illegal-inplace",
@@ -127,5 +127,5 @@ def _with_out_argument(evidence: Evidence, failure: Failure) -> Finding:
 
 
 def _view_op(failure: Failure) -> str:
-    match = re.search(r"Output \d+ of (\w+)", failure.message)
+    match = re.search(r"Output \d+ of (Split|Unbind)", failure.message)
     return match[1] if match else ""

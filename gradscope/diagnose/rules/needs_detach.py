@@ -43,6 +43,11 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         cause, refused = refused, None
         call = "detach().numpy()" if consumer == "NumPy" else "detach().clone()"
         advice, remedy = f"drop the history first: `{name or 'tensor'}.{call}`", "detach-used"
+        if consumer == "deepcopy" and not direct:
+            advice, remedy = (
+                f"copy the state_dict() instead, or replace `{name}` with a detached tensor before copying",
+                "",
+            )
     made = evidence.site(tensor.made, "its history is made here", "made")
     return Finding(
         "needs-detach",

@@ -14,6 +14,7 @@ from gradscope.record.graph import Graph
 from gradscope.record.places import Span, StackId
 
 SKIPS_THAT_NO_SCALE_EXPLAINS = 20
+_CLEAN_THE_DATA = "clean the data before any arithmetic uses it: drop those rows, or use torch.nan_to_num"
 _MASKS = ("masked_fill", "where", "add", "log_softmax")
 _FRAGILE = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "acos", "asin", "atanh", "atan2", "std", "norm", "pow"}
 _OVERFLOWING = {"exp", "truediv", "div", "reciprocal", "softmax"}
@@ -62,8 +63,8 @@ def _is_loss_scaling(evidence: Evidence, fact: Nonfinite) -> bool:
 
 def _tell(evidence: Evidence, fact: Nonfinite, graph: Graph, severity: Severity) -> Finding:
     starts = graph.roots if fact.phase == "forward" or fact.node is None else (fact.node,)
-    birth = _in_forward(evidence, fact, graph, starts)
-    masked = birth is not None and fact.phase == "backward"
+    birth = _in_weights(evidence, fact) or _in_forward(evidence, fact, graph, starts)
+    masked = birth is not None and not fact.weights and fact.phase == "backward"
     if birth is None:
         birth = _in_backward(evidence, fact, graph) if fact.phase == "backward" else _unseen(evidence, fact, graph)
     if birth.node is not None and graph.nodes[birth.node].op == "CompiledFunctionBackward":
@@ -144,6 +145,9 @@ def _in_forward(evidence: Evidence, fact: Nonfinite, graph: Graph, starts: tuple
                     "mask with a large finite number, or keep the masked positions out of the loss",
                 )
                 continue
+            if op in ("add", "sub", "rsub", "cat", "stack") and len(node.inputs) == 1:
+                label = "one operand here is not finite; it has no history, so it is likely data"
+                return Birth(index, node.stack, f"NaN or inf enters the graph at `{op}`", label, _CLEAN_THE_DATA)
         if reason is not None:
             return Birth(
                 index,
@@ -155,29 +159,29 @@ def _in_forward(evidence: Evidence, fact: Nonfinite, graph: Graph, starts: tuple
     return fallback if fact.phase == "forward" else None
 
 
+def _in_weights(evidence: Evidence, fact: Nonfinite) -> Birth | None:
+    if not fact.weights:
+        return None
+    parameter, write = min(fact.weights.items(), key=lambda item: item[0])
+    name = evidence.parameter_name(parameter)
+    stack = write.stack if write else evidence.record.parameters[parameter].born
+    advice = (
+        "the gradients were finite, so look at the arithmetic of this update, such as a division by zero,"
+        " or at the values loaded"
+    )
+    label = "last written here" if write else "made here"
+    return Birth(None, stack, f"`{name}` already holds NaN or inf", label, advice, (name,))
+
+
 def _in_input(evidence: Evidence, index: int, stack: StackId, operand: Operand) -> Birth:
     bad = operand.nan + operand.positive_inf + operand.negative_inf
-    if operand.parameter is not None:
-        name = evidence.parameter_name(operand.parameter)
-        written = evidence.record.parameters[operand.parameter].updated
-        advice = (
-            "look at what last wrote to it: its initialisation, a loaded checkpoint, or an update that was too large"
-        )
-        return Birth(
-            index,
-            stack if written is None else written,
-            f"`{name}` already holds NaN or inf",
-            f"{bad} of its {operand.elements} values are not finite",
-            advice,
-            (name,),
-        )
     name, span = evidence.spoken_name(operand.names, stack, outermost=True)
     return Birth(
         index,
         stack,
         f"{named(name, 'an input')} already holds NaN or inf",
         f"{bad} of its {operand.elements} values are not finite when it enters here",
-        "clean the data before any arithmetic uses it: drop those rows, or replace them with torch.nan_to_num",
+        _CLEAN_THE_DATA,
         gather(name, [one.text for one in operand.names][:3]),
         span,
         () if operand.made is None else (f"that tensor is made at {evidence.place(operand.made)}",),

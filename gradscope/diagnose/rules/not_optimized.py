@@ -15,6 +15,8 @@ from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId
 from gradscope.record.training import Parameter
 
+STEPS_TO_MOVE = 5
+
 
 @dataclass(frozen=True)
 class Reason:
@@ -49,6 +51,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     stepping = [index for index, one in enumerate(record.optimizers) if one.steps]
     if not stepping:
         return
+    yield from _steps_that_change_nothing(evidence)
     idle = {one for one in starved(evidence) if not evidence.ran_in_training(one)}
     groups: dict[Reason, set[ParameterId]] = {}
     for index, one in enumerate(record.parameters):
@@ -68,6 +71,30 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         by_line.setdefault(key, (reason, set()))[1].update(parameters)
     for reason, parameters in by_line.values():
         yield _tell(evidence, reason, parameters, stepping[0])
+
+
+def _steps_that_change_nothing(evidence: Evidence) -> Iterator[Finding]:
+    """An optimizer of the user's own computes with the weights, and never writes to them."""
+    record = evidence.record
+    for index, optimizer in enumerate(record.optimizers):
+        held = {at for at, one in enumerate(record.parameters) if index in one.optimizers and one.peak_norm}
+        if optimizer.steps < STEPS_TO_MOVE or any(
+            record.parameters[at].moved or record.parameters[at].instances > 1 for at in held
+        ):
+            continue
+        inside = (mark for mark in record.marks if "optimizer" in evidence.stack(mark.stack).within)
+        mark = next((one for one in inside if one.sources & held and not evidence.stack(one.stack).library), None)
+        if mark is not None:
+            name, owners = evidence.optimizer_name(index), evidence.owners(held)
+            yield Finding(
+                "not-optimized",
+                "warning",
+                f"{counted(optimizer.steps, 'step')} of `{name}` changed nothing in {listed(owners)}",
+                evidence.site(mark.stack, "this makes a new tensor, and leaves the parameter as it was", "stepped"),
+                names=gather(name, owners[:3], evidence.names_at(mark.stack), optimizer.kind),
+                help="update each parameter in place, as in `p.sub_(update)`",
+                parameters=tuple(sorted(held)),
+            )
 
 
 def _reason(
@@ -115,7 +142,8 @@ def _reason(
         )
     holder = record.parameters[min(twins)].optimizers[0] if twins else stepping[-1]
     optimizer, name = record.optimizers[holder], evidence.optimizer_name(holder)
-    every = frozenset(other for other in idle if holder in record.parameters[other].optimizers)
+    emptied = {holder, *(at for at, other in enumerate(record.optimizers) if other.empty_steps == other.steps)}
+    every = frozenset(other for other in idle if emptied & set(record.parameters[other].optimizers))
     if one.born_order > optimizer.born_order and (twins or one.instances > 1 or _owner_is_optimized(evidence, one)):
         label = f"made here, after `{name}` took the parameters"
         cause = evidence.site(one.born, label, "born", None, _outside_constructors(evidence, one.born))
@@ -183,7 +211,7 @@ def _tell(evidence: Evidence, reason: Reason, parameters: set[ParameterId], opti
     return Finding(
         "not-optimized",
         reason.severity,
-        f"{listed(owners)} {verb(owners, 'is', 'are')} never updated: {reason.why}",
+        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: {reason.why}",
         reason.cause,
         some(stepped),
         gather(

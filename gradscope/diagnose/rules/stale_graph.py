@@ -47,6 +47,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         earlier = failure.iteration - node.freed_age
         same_line = node.freed_by == failure.stack
         label = f"freed here in iteration {earlier}, needed again in iteration {failure.iteration}"
+        label = label if node.freed_age else "freed here, and needed again when this line next runs"
         sites = some(
             None if same_line else evidence.site(node.freed_by, "freed here", "freed", earlier),
             evidence.site(failure.stack, label if same_line else "needed again here", "needed"),
@@ -123,6 +124,12 @@ def _tell(evidence: Evidence, call: Backward, graph: Graph, culprit: int, failed
 
     everything = graphs.parameters_in(graph, range(len(graph.nodes)))
     otherwise = graphs.parameters_in(graph, graphs.upstream(graph, set(graph.roots) - old, lambda one: one not in old))
+    otherwise |= {
+        one
+        for other in evidence.record.calls
+        if other.first.stack != call.stack and other.first.kind == "backward"
+        for one in other.parameters
+    }
     only_here = {one for one in everything - otherwise if evidence.is_trained(one)}
     remedy, advice, at = _advice(evidence, carrier, only_here)
 
@@ -199,7 +206,7 @@ def _carrier(
 
 def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[str, str, Span | None]:
     """The remedy, its wording, and the line to change when that is not where the old graph enters."""
-    name, store = carrier.name or "the value", carrier.store
+    name, store = carrier.name or evidence.source.text(evidence.span(carrier.made)) or "x", carrier.store
     frozen = f"; detaching it would silently freeze {listed(evidence.owners(only_here))}" if only_here else ""
     if any(crossing.declared for crossing in carrier.crossings):
         advice = (

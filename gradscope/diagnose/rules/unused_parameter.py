@@ -67,11 +67,17 @@ def _tell(evidence: Evidence, parameters: set[ParameterId], severity: Severity) 
     who, it = listed(owners), verb(owners, "it", "them")
     dropped = [evidence.record.parameters[index] for index in parameters if evidence.ran_in_training(index)]
     used = max((one for one in dropped if not one.reached), key=lambda one: one.used_order, default=None)
-    born = evidence.site(facts[0].born, f"`{owners[0]}` is made here" + ("" if used else ", and not called"), "born")
+    born = evidence.site(
+        facts[0].born,
+        f"`{owners[0]}` is made here" + ("" if used else ", and not called"),
+        "born",
+        None,
+        evidence.birthplace(min(parameters)),
+    )
     if used is not None:
         title = f"{who} {verb(owners, 'runs', 'run')}, but the result never reaches the loss"
         cause, sites = evidence.site(used.used, "this result is dropped", "used"), some(born)
-        advice = f"use this result in the output or the loss; if {who} is not needed, remove {it}"
+        advice = f"use this result in the output or the loss, or remove {who}"
     else:
         title = f"{who} {verb(owners, 'is', 'are')} in the optimizer, and never used"
         cause, sites, advice = born, (), f"call {who} in the forward pass, or remove {it}"
