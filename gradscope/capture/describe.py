@@ -67,7 +67,7 @@ def _facts(session: Session, tensor: Tensor) -> TensorFacts:
     elif value and (leaf := value.leaf or value.weight_of):
         facts.parameter = leaf.id
     if base is not None:
-        facts.base_leaf, facts.base_made = base.is_leaf, _made(session, base)
+        facts.base_made = _made(session, base)
     if value is not None:
         facts.marks = tuple(bits(value.marks)) if tensor.is_leaf else ()
         if value.base and value.base.site:

@@ -162,8 +162,6 @@ class Failures:
             self._latest = failure, id(error), session.nodes
             return None
         failure = Failure(type(error).__name__, _message(error), stack, session.clock.iteration, op)
-        failure.grad_enabled = torch.is_grad_enabled()
-        failure.switch = session.thread.switch.id if session.thread.switch else None
         del self._failures[MOST_FAILURES - 1 :]
         self._failures.append(failure)
         self._latest = failure, id(error), session.nodes

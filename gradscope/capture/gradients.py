@@ -110,8 +110,7 @@ class Gradients:
         owner = session.values.of(tensor)
         if gradient is None:
             if owner.leaf:
-                self._clear(owner.leaf, site)
-                self._release(owner.leaf)
+                self.note_dropped(owner.leaf, site)
             return
         leaf = session.leaves.of(tensor)
         if unchanged and (not leaf.sharers or any(event.kind == "modify" for event in leaf.trail.events[-1:])):
@@ -135,6 +134,10 @@ class Gradients:
         self._assign(leaf, site)
         session.leaves.name_new()
         session.leaves.watch_movement(leaf, tensor)
+
+    def note_dropped(self, leaf: Leaf, site: Site) -> None:
+        self._clear(leaf, site)
+        self._release(leaf)
 
     def note_update(self, leaf: Leaf, site: Site) -> None:
         leaf.updated = self.last_update = self._session.clock.order

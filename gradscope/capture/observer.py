@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MOST_FUNCTIONS = 10_000
 _NO_KEYWORDS: dict[str, Any] = {}
+Before = tuple[list[Tensor], list[int], Stamp | None]
 
 
 class Observer(TorchFunctionMode):
@@ -58,11 +59,15 @@ class Observer(TorchFunctionMode):
                 tensors = tensors_in(args, [])
                 if kwargs:
                     tensors_in(kwargs.values(), tensors)
-                before = None
+                before: Before | None = None
                 writes = operation.writes or (
                     kwargs and (kwargs.get("inplace") is True or kwargs.get("out") is not None)
                 )
-                if writes or operation.may_write or clock.closer is not None:
+                target = args[0] if writes and args and not subclassed and "out" not in kwargs else None
+                if type(target) is Tensor and clock.closer is None:  # the commonest writes, the short way
+                    replaced = stamp_of(internals.history_of(target)) if target.requires_grad else None
+                    before = [target], [], replaced
+                elif writes or operation.may_write or clock.closer is not None:
                     with internals.no_subclass_dispatch():
                         before = self._prepare(operation, site, tensors, args, kwargs)
             except Exception as error:
@@ -85,6 +90,8 @@ class Observer(TorchFunctionMode):
             try:
                 if before is None and not subclassed and session.nodes != nodes and type(result) is Tensor:
                     self._dataflow.differentiable(operation, site, tensors, result, None)
+                elif not subclassed:
+                    self._finish(operation, site, tensors, result, before, session.nodes != nodes)
                 else:
                     with internals.no_subclass_dispatch():
                         self._finish(operation, site, tensors, result, before, session.nodes != nodes)
@@ -103,7 +110,7 @@ class Observer(TorchFunctionMode):
 
     def _prepare(
         self, operation: Operation, site: Site, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[list[Tensor], list[int], Stamp | None] | None:
+    ) -> Before | None:
         """What the call will destroy: its targets, the versions of its arguments, and the target's old stamp."""
         session = self._session
         builds = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -125,7 +132,7 @@ class Observer(TorchFunctionMode):
         site: Site,
         tensors: list[Tensor],
         result: Any,
-        before: tuple[list[Tensor], list[int], Stamp | None] | None,
+        before: Before | None,
         made_nodes: bool,
     ) -> None:
         targets, versions, replaced = before or ([], [], None)
@@ -134,6 +141,11 @@ class Observer(TorchFunctionMode):
             targets = [one for one, old in zip(tensors, versions, strict=True) if version_of(one) != old]
         if targets:
             self._session.writes.by_operation(operation.name, site, targets, made=replaced.order if replaced else 0)
+        if len(outputs) == 1 and made_nodes and outputs[0].requires_grad:
+            self._dataflow.differentiable(operation, site, tensors, outputs[0], replaced)
+            return
+        if len(tensors) == 1 and targets and self._session.values.is_idle(targets[0]):
+            return  # a counter, such as BatchNorm's
         tracked = next((output for output in outputs if output.requires_grad), None) if made_nodes else None
         if tracked is not None:
             self._dataflow.differentiable(operation, site, tensors, tracked, replaced)

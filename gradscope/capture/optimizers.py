@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,7 +34,7 @@ class Tracked:
     ref: weakref.ref[Optimizer]
     site: Site | None = None  # of the step that is running
     noted: bool = False
-    versions: list[tuple[Tensor, int]] = field(default_factory=list)
+    versions: list[tuple[Leaf, Tensor, int]] = field(default_factory=list)
     last_step: tuple[int, int] = (0, 0)  # its iteration, and the nodes made until then
 
 
@@ -46,6 +47,7 @@ class Optimizers:
     def install(self) -> None:
         patches = self._session.patches
         patches.wrap(Optimizer, "add_param_group", self._group_adder, "optimizers have no source lines")
+        patches.wrap(Optimizer, "zero_grad", self._clearer, "clearing gradients is slower")
         patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
 
@@ -57,6 +59,31 @@ class Optimizers:
                 self._session.guarded(self._enrol, optimizer)
 
         return add_param_group
+
+    def _clearer(self, original: Callable[..., None]) -> Callable[..., None]:
+        """Seen call by call, `zero_grad` would be most of a model's operations."""
+        session = self._session
+
+        @functools.wraps(original)
+        def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
+            if torch.compiler.is_compiling() or not set_to_none or session.thread.away:
+                return original(optimizer, set_to_none)
+            session.presence.leave("zero_grad")
+            try:
+                original(optimizer, set_to_none)
+            finally:
+                session.presence.come_back("zero_grad")
+            session.guarded(self._note_clearing, optimizer, sys._getframe(1))
+
+        return zero_grad
+
+    def _note_clearing(self, optimizer: Optimizer, caller: FrameType) -> None:
+        session = self._session
+        site = session.sites.locate(caller)
+        for group in optimizer.param_groups:
+            for tensor in group["params"]:
+                if (value := session.values.get(tensor)) and value.leaf:
+                    session.gradients.note_dropped(value.leaf, site)
 
     def _enrol(self, optimizer: Optimizer) -> None:
         with internals.unobserved():
@@ -155,7 +182,7 @@ class Optimizers:
                 if not (leaf.trail.filled or leaf.zeroed):
                     leaf.facts.gradients += 1  # filled where we do not see, as FSDP does
                     histories.note(leaf, "assign", session.sites.unknown)
-                tracked.versions.append((tensor, internals.version_of(tensor)))
+                tracked.versions.append((leaf, tensor, internals.version_of(tensor)))
                 if leaf.trail.filled:
                     fresh = True
                     histories.note(leaf, "step", site, tracked.id)
@@ -182,10 +209,9 @@ class Optimizers:
         session.clock.order += 1
         versions, tracked.versions, tracked.site = tracked.versions, [], None
         with internals.unobserved():
-            for tensor, version in versions:
+            for leaf, tensor, version in versions:
                 unversioned = tracked.noted and internals.version_of(tensor) == version
                 session.writes.log("step", site, tensor, tracked.id, unversioned)
-                leaf = session.leaves.of(tensor)
                 leaf.updated = session.gradients.last_update = session.clock.order
                 session.finiteness.note_update(leaf)
         tracked.last_step = session.clock.iteration, session.nodes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -37,7 +37,7 @@ class Writes:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._by_storage: dict[int, deque[Logged]] = {}
+        self._by_storage: dict[int, deque[Any]] = {}  # `Logged` as plain tuples, which are cheaper to make
         self._prune_at = MOST_STORAGES
         self.last_unversioned = 0
 
@@ -57,21 +57,20 @@ class Writes:
         log = self._by_storage.get(storage)
         if log is None:
             if len(self._by_storage) >= self._prune_at:
-                newest = sorted(self._by_storage.items(), key=lambda item: item[1][-1].order)[self._prune_at // 2 :]
+                newest = sorted(self._by_storage.items(), key=lambda item: item[1][-1][0])[self._prune_at // 2 :]
                 self._by_storage = dict(newest)
             log = self._by_storage[storage] = deque(maxlen=WRITES_PER_STORAGE)
-        log.append(
-            Logged(clock.order, internals.version_of(target), op, site, clock.iteration, optimizer, unversioned, made)
-        )
+        log.append((clock.order, internals.version_of(target), op, site, clock.iteration, optimizer, unversioned, made))
         if unversioned:
             self.last_unversioned = clock.order
 
     def since(self, tensor: Tensor, order: int) -> list[Logged]:
         storage = internals.storage_of(tensor)
-        return [write for write in self._by_storage.get(storage, ()) if write.order > order] if storage else []
+        log = self._by_storage.get(storage, ()) if storage else ()
+        return [write for write in map(Logged._make, log) if write.order > order]
 
     def with_version(self, version: int, since: int, near: set[int]) -> Logged | None:
         """The first write after `since` that left some tensor at this version, preferring tensors made at `near`."""
-        writes = (write for log in self._by_storage.values() for write in log)
+        writes = (Logged._make(write) for log in self._by_storage.values() for write in log)
         matches = [write for write in writes if write.version == version and write.order > since]
         return min(matches, key=lambda write: (write.made not in near, bool(write.made), write.order), default=None)

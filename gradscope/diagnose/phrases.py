@@ -5,10 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def listed(names: Iterable[str], most: int = 3) -> str:
     quoted = [f"`{name}`" for name in dict.fromkeys(names)]
     if len(quoted) > most:
@@ -26,14 +22,6 @@ def named(name: str, otherwise: str = "a tensor") -> str:
 
 def shape_text(shape: Iterable[int]) -> str:
     return str(list(shape))
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1024
-    return f"{size:.3g} GiB"
 
 
 def first_sentence(message: str) -> str:

@@ -8,10 +8,11 @@ from collections import deque
 
 from gradscope.diagnose import cuts, graphs
 from gradscope.diagnose.evidence import Evidence
-from gradscope.diagnose.phrases import counted, listed
+from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.starvation import cuts_before
 from gradscope.errors import GradscopeError
 from gradscope.findings import Answer, Report
+from gradscope.quantities import counted
 from gradscope.record.graph import ParameterId
 
 LONGEST_PATH = 8

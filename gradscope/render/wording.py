@@ -6,6 +6,7 @@ import re
 from collections import Counter
 
 from gradscope.findings import Finding, Report
+from gradscope.quantities import counted
 from gradscope.record.graph import Shape
 
 # Control characters steer terminals, direction marks reorder text, and XML or UTF-8 cannot hold the rest.
@@ -31,10 +32,6 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[:head]}…{text[head + 1 - limit :]}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def some_of(names: list[str], limit: int) -> str:
     if len(names) <= limit + 1:  # "and 1 more" would save nothing
         return ", ".join(names)
@@ -55,14 +52,6 @@ def shape_text(shape: Shape | None) -> str:
     if shape is None:
         return ""
     return str(list(shape)) if shape else "scalar"
-
-
-def bytes_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1024
-    return f"{size:,.1f} GiB"
 
 
 def saw_autograd(report: Report) -> bool:

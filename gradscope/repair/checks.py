@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradscope.diagnose.evidence import Evidence
-from gradscope.diagnose.phrases import counted, listed
+from gradscope.diagnose.phrases import listed
 from gradscope.findings import Finding
+from gradscope.quantities import counted
 from gradscope.record.model import Record
 from gradscope.record.training import Parameter
 from gradscope.repair.edits import Promise

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gradscope.diagnose.phrases import counted
 from gradscope.findings import Finding
+from gradscope.quantities import counted
 from gradscope.render.console import open_console, write_lines
 from gradscope.render.sources import Sources
 from gradscope.render.terminal import finding_lines

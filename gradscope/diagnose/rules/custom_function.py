@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 
 from gradscope.diagnose.evidence import Evidence, gather, some
-from gradscope.diagnose.phrases import counted, first_sentence, named, shape_text
+from gradscope.diagnose.phrases import first_sentence, named, shape_text
 from gradscope.diagnose.source import FUNCTIONS, Function, span_of
 from gradscope.findings import Finding, Highlight, Site
+from gradscope.quantities import counted
 from gradscope.record.facts import Failure, FunctionFacts
 from gradscope.record.graph import Shape
 from gradscope.record.places import Span

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, gather, some
-from gradscope.diagnose.phrases import counted, listed, named
+from gradscope.diagnose.phrases import listed, named
 from gradscope.diagnose.rules.stale_graph import runs_in_loop_of
 from gradscope.findings import Finding, Highlight, Story
+from gradscope.quantities import counted
 from gradscope.record.facts import CallSummary, Failure
 from gradscope.record.places import StackId
 from gradscope.record.training import Event

@@ -6,9 +6,10 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
-from gradscope.diagnose.phrases import counted, listed, size_text, verb
+from gradscope.diagnose.phrases import listed, verb
 from gradscope.diagnose.source import FUNCTIONS
 from gradscope.findings import Aside, Finding, Highlight, Severity, Story
+from gradscope.quantities import bytes_text, counted
 from gradscope.record.facts import Holder, Pile
 
 SPENT_NODES = 4
@@ -83,7 +84,7 @@ def _tell(evidence: Evidence, pile: Pile, holder: Holder, group: list[Holder]) -
     )
     unit = "iteration" if pile.iterations else "pass"
     nodes, size = holder.nodes / max(passes, 1), holder.size / max(passes, 1)
-    held = f"{size_text(size)} of saved tensors" if size else "no activations, which backward has freed"
+    held = f"{bytes_text(size)} of saved tensors" if size else "no activations, which backward has freed"
     retained = next((call for call in evidence.kept_calls if call.retain_graph), None) if pile.rewalked else None
     severity: Severity = "note" if pile.bounded else "warning"
     sites = some(

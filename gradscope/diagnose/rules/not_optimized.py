@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradscope.diagnose.evidence import Evidence, gather, some
-from gradscope.diagnose.phrases import counted, listed, named, verb
+from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.starvation import starved
 from gradscope.diagnose.uses import any_use
 from gradscope.findings import Finding, Highlight, Severity, Site
+from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId

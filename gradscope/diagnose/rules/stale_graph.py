@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
 from gradscope.diagnose.flow import Step, last_word
-from gradscope.diagnose.phrases import counted, listed, named
+from gradscope.diagnose.phrases import listed, named
 from gradscope.diagnose.source import called_name, span_of
 from gradscope.findings import Finding, Highlight, Site, Story
+from gradscope.quantities import counted
 from gradscope.record.facts import Crossing, Failure
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.places import Span, StackId
@@ -130,7 +131,11 @@ def _tell(evidence: Evidence, call: Backward, graph: Graph, culprit: int, failed
         if other.first.stack != call.stack and other.first.kind == "backward"
         for one in other.parameters
     }
-    only_here = {one for one in everything - otherwise if evidence.is_trained(one)}
+    only_here = {
+        one
+        for one in everything - otherwise
+        if evidence.is_trained(one) or evidence.record.parameters[one].differentiated
+    }
     remedy, advice, at = _advice(evidence, carrier, only_here)
 
     module = evidence.stack(carrier.made).module

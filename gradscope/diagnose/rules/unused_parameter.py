@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradscope.diagnose.evidence import Evidence, gather, some
-from gradscope.diagnose.phrases import counted, listed, verb
+from gradscope.diagnose.phrases import listed, verb
 from gradscope.diagnose.starvation import cuts_before, starved
 from gradscope.findings import Aside, Finding, Severity
+from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
 from gradscope.record.training import Parameter

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import graphviz
 
+from gradscope.quantities import counted
 from gradscope.render.graphs.picture import MARK_STYLES, Arrow, ArrowKind, Box, Group, Picture
-from gradscope.render.wording import counted, printable, shorten
+from gradscope.render.wording import printable, shorten
 
 # Fonts of equal widths, so that a picture that was measured on one system fits its boxes on another.
 _SANS = "Helvetica,Arial,Liberation Sans,sans-serif"

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from itertools import takewhile
 
+from gradscope.quantities import bytes_text, counted
 from gradscope.record.model import Record
 from gradscope.record.places import Span
 from gradscope.render.graphs.calls import Tally
 from gradscope.render.graphs.picture import Box, Group
 from gradscope.render.sources import Sources
-from gradscope.render.wording import bytes_text, counted, shape_text, some_of
+from gradscope.render.wording import shape_text, some_of
 
 _MOST_SAVED_LINES = 4
 

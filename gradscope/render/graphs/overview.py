@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from math import ceil, prod
 
+from gradscope.quantities import counted
 from gradscope.record.graph import Backward
 from gradscope.record.model import Record
 from gradscope.render.graphs.calls import Tally
@@ -13,7 +14,6 @@ from gradscope.render.graphs.labels import Labeller
 from gradscope.render.graphs.modules import is_within
 from gradscope.render.graphs.picture import Arrow, ArrowKind, Box, Group, Picture
 from gradscope.render.graphs.steps import Step, fold_steps
-from gradscope.render.wording import counted
 
 MOST_BOXES = 300
 _COMFORTABLE_BOXES = 36

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from itertools import islice
 
 from gradscope.findings import Aside, Finding, Highlight, Story
+from gradscope.quantities import bytes_text, counted
 from gradscope.record.model import Record
 from gradscope.render.graphs.calls import Call, Tally, group_calls
 from gradscope.render.graphs.folding import Cell, fold
 from gradscope.render.graphs.labels import Labeller
 from gradscope.render.graphs.picture import Arrow, ArrowKind, Box, Group, Picture
-from gradscope.render.wording import bytes_text, counted, range_text
+from gradscope.render.wording import range_text
 
 MOST_BOXES = 60
 _TARGET_BOXES = 25

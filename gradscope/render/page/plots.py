@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gradscope.findings import Finding
+from gradscope.quantities import bytes_text
 from gradscope.record.training import Sample
-from gradscope.render.wording import bytes_text
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 388, 22, 150  # the axes, in the coordinates of the template's SVG
 _MOST_POINTS = 240

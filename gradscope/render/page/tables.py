@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradscope.findings import Report
+from gradscope.quantities import bytes_text
 from gradscope.record.model import Record
 from gradscope.record.places import Span
 from gradscope.render.graphs.labels import saved_rows
 from gradscope.render.graphs.picture import MARK_STYLES, Box
 from gradscope.render.sources import Sources
-from gradscope.render.wording import bytes_text, printable, shape_text, some_of
+from gradscope.render.wording import printable, shape_text, some_of
 
 _MOST_ROWS_OF_A_BOX = 6
 
