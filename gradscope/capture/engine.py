@@ -140,7 +140,7 @@ class Engine:
             self._hidden_writes.check(current)
         if call.kind == "backward":
             for leaf, tensor in current.receivers:
-                if tensor.grad is None:
+                if (leaf.trail.filled or leaf.zeroed) and tensor.grad is None:
                     session.gradients.note_absence(leaf)
         self._summarise(current)
         session.finiteness.before_backward(current, self._summaries[site.id].count)
@@ -171,9 +171,9 @@ class Engine:
             leaf.facts.reached += 1
             if leaf.fingerprint is None:
                 session.leaves.watch_movement(leaf, tensor)
-        for leaf, _ in current.receivers:
-            summary.parameters.add(leaf.id)
-            leaf.facts.differentiated |= current.call.kind == "grad"
+        summary.parameters.update([leaf.id for leaf, _ in current.receivers])
+        for leaf, _ in current.receivers if current.call.kind == "grad" else ():
+            leaf.facts.differentiated = True
         if current.compiled:
             session.limit("inside torch.compile regions single operations are not seen, only the region as a whole")
 

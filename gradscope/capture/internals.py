@@ -190,7 +190,9 @@ def custom_function(node: AutogradNode) -> Any:
 
 
 def norms(tensors: list[Tensor]) -> list[float]:
-    """One value is read for each device and type, however many tensors there are."""
+    """Off the CPU, one read serves each device and type, however many tensors there are."""
+    if tensors and all(tensor.is_cpu for tensor in tensors):
+        return [norm.item() for norm in torch._foreach_norm(tensors)]
     results = [0.0] * len(tensors)
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, tensor in enumerate(tensors):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
+from torch.nn import BatchNorm2d
 from torch.overrides import TorchFunctionMode
 
 from gradscope.capture import internals
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 MOST_FUNCTIONS = 10_000
 _NO_KEYWORDS: dict[str, Any] = {}
+_BATCH_NORM = BatchNorm2d.forward.__code__  # shared by every dimension
 Before = tuple[list[Tensor], list[int], Stamp | None]
 
 
@@ -51,6 +54,8 @@ class Observer(TorchFunctionMode):
                 return func(*args, **kwargs)
             if operation.special:
                 return self._accessors.call(operation, func, args, kwargs, sys._getframe().f_back)
+            if operation.writes and _counts_batches(sys._getframe().f_back):
+                return func(*args, **kwargs)
 
             clock, thread = session.clock, session.thread
             subclassed = bool(types) and types != (Tensor,)
@@ -144,8 +149,6 @@ class Observer(TorchFunctionMode):
         if len(outputs) == 1 and made_nodes and outputs[0].requires_grad:
             self._dataflow.differentiable(operation, site, tensors, outputs[0], replaced)
             return
-        if len(tensors) == 1 and targets and self._session.values.is_idle(targets[0]):
-            return  # a counter, such as BatchNorm's
         tracked = next((output for output in outputs if output.requires_grad), None) if made_nodes else None
         if tracked is not None:
             self._dataflow.differentiable(operation, site, tensors, tracked, replaced)
@@ -153,3 +156,8 @@ class Observer(TorchFunctionMode):
             if not outputs:
                 return
         self._dataflow.constant(operation, site, tensors, outputs, targets, result)
+
+
+def _counts_batches(caller: FrameType | None) -> bool:
+    """BatchNorm's only visible write is to its counter, which no node saves."""
+    return caller is not None and caller.f_code is _BATCH_NORM

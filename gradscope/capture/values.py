@@ -52,11 +52,6 @@ class Values:
         value = self.by_id.get(id(tensor))
         return value if value is not None and value.ref() is tensor else None
 
-    def is_idle(self, tensor: Tensor) -> bool:
-        """Whether nothing is being followed through this tensor."""
-        value = self.get(tensor)
-        return value is None or not (value.marks or value.gradient_of)
-
     def of(self, tensor: Tensor) -> Value:
         value = self.by_id.get(id(tensor))
         if value is None or value.ref() is not tensor:
