@@ -12,7 +12,7 @@ from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import CodeType, FrameType
 from typing import Any
 
-from gradscope.capture.internals import MODULE_CALL
+from gradscope.capture.internals import MODULE_CALL, MODULE_DISPATCH
 
 MOST_CALLS = 200_000
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR  # each resumption may have another caller
@@ -21,12 +21,15 @@ _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR  # each resumption
 class Call:
     """A function, reached by one way. To a debugger it is as good as no trace function."""
 
-    __slots__ = ("callees", "code", "module", "sites", "tree")
+    __slots__ = ("callees", "code", "latest", "module", "offset", "remembered", "sites", "tree")
 
-    def __init__(self, tree: CallTree, code: CodeType | None, module: weakref.ref[Any] | None) -> None:
+    def __init__(self, tree: CallTree, code: CodeType | None, offset: int, module: weakref.ref[Any] | None) -> None:
         self.tree = tree
         self.code = code  # held, so that its id stays its own
         self.module = module  # the innermost running nn.Module
+        self.offset = offset  # of the call that led here
+        self.remembered = code is not None and code is not MODULE_CALL and not code.co_flags & _RESUMABLE
+        self.latest: Call | None = None  # the callee that was entered last: most functions have only one
         self.callees: dict[tuple[int, int], Call] = {}
         self.sites: dict[int, Any] = {}  # by offset
 
@@ -39,7 +42,7 @@ class Call:
 
 class CallTree:
     def __init__(self) -> None:
-        self._root = Call(self, None, None)
+        self._root = Call(self, None, 0, None)
         self._size = 0
 
     def enter(self, innermost: FrameType) -> Call:
@@ -48,26 +51,40 @@ class CallTree:
         call, offset = self._root, 0
         while frame is not None:
             known = frame.f_trace
-            if type(known) is Call and known.tree is self:
+            if known is not None and type(known) is Call and known.tree is self:
                 call, offset = known, frame.f_lasti
                 break
             new.append(frame)
             frame = frame.f_back
         remember = sys.gettrace() is None
-        for frame in reversed(new):
-            code = frame.f_code
-            module = frame.f_locals["self"] if code is MODULE_CALL else None
-            key = offset, id(code if module is None else module)
-            callee = call.callees.get(key)
-            if callee is None or (module is not None and (callee.module is None or callee.module() is not module)):
-                callee = Call(self, code, call.module if module is None else weakref.ref(module))
-                self._size += key not in call.callees
-                if self._size <= MOST_CALLS:
-                    call.callees[key] = callee
+        for frame in new[::-1]:
+            code, callee = frame.f_code, call.latest
+            if code is MODULE_CALL:
+                callee = self._module_callee(call, offset, frame.f_locals["self"])
+            elif code is MODULE_DISPATCH:
+                continue
+            elif callee is None or callee.code is not code or callee.offset != offset:
+                key = offset, id(code)
+                if (callee := call.callees.get(key)) is None:
+                    callee = self._add(call, key, Call(self, code, offset, call.module))
+                call.latest = callee
             call, offset = callee, frame.f_lasti
-            if remember and frame.f_trace is None and not code.co_flags & _RESUMABLE:
+            if call.remembered and remember and frame.f_trace is None:
                 frame.f_trace = call
         return call
+
+    def _module_callee(self, call: Call, offset: int, module: object) -> Call:
+        key = offset, id(module)
+        callee = call.callees.get(key)
+        if callee is None or callee.module is None or callee.module() is not module:
+            return self._add(call, key, Call(self, MODULE_CALL, offset, weakref.ref(module)))
+        return callee
+
+    def _add(self, call: Call, key: tuple[int, int], callee: Call) -> Call:
+        self._size += key not in call.callees
+        if self._size <= MOST_CALLS:
+            call.callees[key] = callee
+        return callee
 
     def leave(self) -> None:
         frame: Any = sys._getframe()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,8 +67,7 @@ class Engine:
             if outermost:
                 self._outermost = current
             try:
-                with self._running(current):
-                    result = original(outputs, *args, **kwargs)
+                result = self._run(current, original, (outputs, *args), kwargs)
             except BaseException as error:
                 if current is not None and isinstance(error, Exception):
                     with internals.unobserved():
@@ -89,8 +87,7 @@ class Engine:
 
         return run_backward
 
-    @contextlib.contextmanager
-    def _running(self, current: Pass | None) -> Iterator[None]:
+    def _run(self, current: Pass | None, engine: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         session, thread, anomaly = self._session, self._session.thread, self._session.anomaly
         # Nodes made under anomaly mode point back at the node that made them, which can close a cycle.
         paused = current is not None and current.call.create_graph
@@ -105,15 +102,17 @@ class Engine:
             anomaly.paused += 1
             anomaly.apply()
             made = internals.nodes_made_in_thread()
+        restore_modes = session.presence.enter_backward(observed)
         try:
-            with session.presence.during_backward(observed):
-                yield
+            return engine(*args, **kwargs)
         finally:
+            if restore_modes:
+                restore_modes()
             if paused:
                 anomaly.paused -= 1
                 anomaly.apply()
                 session.nodes += (internals.nodes_made_in_thread() - made) * (not anomaly.wanted)
-            with contextlib.suppress(ValueError):
+            if _ANOMALY_WARNING in filters:
                 filters.remove(_ANOMALY_WARNING)
             session.clock.backward_depth -= 1
             thread.site = outer_site
@@ -191,13 +190,15 @@ class Engine:
         gradients: list[tuple[Leaf | None, Tensor]] = []
         if call.kind == "backward":
             session.gradients.mark = mark
-            for leaf, tensor in dict(current.receivers).items():
+            filled = {}
+            for leaf, tensor in current.receivers:
                 # DDP and FSDP may already have taken the gradient away.
                 if (gradient := tensor.grad) is not None:
-                    session.gradients.after_backward(leaf, site)
-                    gradients.append((leaf, gradient))
+                    filled[leaf] = gradient
                 else:
                     leaf.facts.exposed |= session.is_distributed()
+            session.gradients.after_backward(filled, site)
+            gradients += filled.items()
             session.histories.note_in_timeline("backward", site)
         else:
             for target, gradient in zip(current.inputs, result or (), strict=False):

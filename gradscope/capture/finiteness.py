@@ -115,12 +115,13 @@ class Finiteness:
         if self._streak:
             self._note(current, watch, [leaf for leaf in spoiled if leaf])
 
-    def note_update(self, leaf: Leaf) -> None:
-        fact = self._suspects.pop(leaf, None) if self._suspects else None
-        if fact is not None and (tensor := leaf.value.tensor()) is not None:
-            with internals.unobserved():
-                if not is_finite(tensor):
-                    fact.applied = self._settled = True
+    def note_updates(self, leaves: list[Leaf]) -> None:
+        for leaf in leaves if self._suspects else ():
+            fact = self._suspects.pop(leaf, None)
+            if fact is not None and (tensor := leaf.value.tensor()) is not None:
+                with internals.unobserved():
+                    if not is_finite(tensor):
+                        fact.applied = self._settled = True
 
     def seen_by_script(self, site: Site, tensor: Tensor) -> None:
         """The script looked at a value with history. If it is bad, the script may never call backward on it."""

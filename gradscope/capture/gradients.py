@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -36,20 +37,21 @@ class Gradients:
 
     def forget(self, leaf: Leaf) -> None:
         """The `.grad` tensor is gone, by a way that was not seen."""
-        self._histories.end(leaf, None, self._session.sites.unknown)
-        self._release(leaf)
+        self._histories.end([leaf], None, self._session.sites.unknown)
+        self._release([leaf])
 
     def note_absence(self, leaf: Leaf) -> None:
         if leaf.trail.filled or leaf.zeroed:
             self.forget(leaf)
 
-    def after_backward(self, leaf: Leaf, site: Site) -> None:
-        if leaf.trail.filled or leaf.zeroed:
-            self._overwrite(leaf, site)
-        self._histories.note(leaf, "backward", site)
-        leaf.facts.gradients += 1
-        leaf.zeroed = False
-        self.pending.add(leaf)
+    def after_backward(self, leaves: Collection[Leaf], site: Site) -> None:
+        for leaf in leaves:
+            if leaf.trail.filled or leaf.zeroed:
+                self._overwrite(leaf, site)
+                leaf.zeroed = False
+            leaf.facts.gradients += 1
+        self._histories.note_all(leaves, "backward", site)
+        self.pending.update(leaves)
 
     def note_fetch(self, tensor: Tensor, gradient: Tensor, site: Site | None) -> None:
         owner = self._session.values.get(tensor)
@@ -93,7 +95,7 @@ class Gradients:
             if value.generation is None:
                 references = sys.getrefcount(tensor)
                 leaf.references = leaf.references[0] or references, references
-            self._clear(leaf, site)
+            self._clear([leaf], site)
             self._overwrite(leaf, site)
             leaf.zeroed = True
         elif whole and op in _REPLACING:
@@ -110,7 +112,7 @@ class Gradients:
         owner = session.values.of(tensor)
         if gradient is None:
             if owner.leaf:
-                self.note_dropped(owner.leaf, site)
+                self.note_dropped([owner.leaf], site)
             return
         leaf = session.leaves.of(tensor)
         if unchanged and (not leaf.sharers or any(event.kind == "modify" for event in leaf.trail.events[-1:])):
@@ -120,7 +122,7 @@ class Gradients:
         value = session.values.of(gradient)
         donor = value.gradient_of if value.gradient_of and value.lineage == value.gradient_of.lineage else None
         if not unchanged:
-            self._release(leaf)
+            self._release([leaf])
         for giver in {donor, *leaf.sharers} - {None, leaf}:
             assert giver is not None
             self._histories.note(giver, "read", site)
@@ -135,9 +137,9 @@ class Gradients:
         session.leaves.name_new()
         session.leaves.watch_movement(leaf, tensor)
 
-    def note_dropped(self, leaf: Leaf, site: Site) -> None:
-        self._clear(leaf, site)
-        self._release(leaf)
+    def note_dropped(self, leaves: list[Leaf], site: Site) -> None:
+        self._clear(leaves, site)
+        self._release(leaves)
 
     def note_update(self, leaf: Leaf, site: Site) -> None:
         leaf.updated = self.last_update = self._session.clock.order
@@ -147,19 +149,19 @@ class Gradients:
             leaf.facts.updated = site.id
             if leaf.trail.filled:
                 self._histories.note(leaf, "update", site)
-            self._session.finiteness.note_update(leaf)
+            self._session.finiteness.note_updates([leaf])
 
     def _assign(self, leaf: Leaf, site: Site) -> None:
-        self._histories.end(leaf, None, site)
+        self._histories.end([leaf], None, site)
         self._histories.note(leaf, "assign", site)
         leaf.facts.gradients += 1
         leaf.zeroed = False
 
-    def _clear(self, leaf: Leaf, site: Site) -> None:
-        if leaf.trail.filled:
+    def _clear(self, leaves: list[Leaf], site: Site) -> None:
+        if any(leaf.trail.filled for leaf in leaves):
             self._histories.note_in_timeline("clear", site)
-        self._histories.end(leaf, "clear", site)
-        self.pending.discard(leaf)
+        self._histories.end(leaves, "clear", site)
+        self.pending.difference_update(leaves)
 
     def _overwrite(self, leaf: Leaf, site: Site) -> None:
         leaf.generation += 1
@@ -168,13 +170,14 @@ class Gradients:
         for sharer in leaf.sharers - {leaf}:
             self._histories.note(sharer, "overwritten", site)
 
-    def _release(self, leaf: Leaf) -> None:
-        leaf.lineage += 1
-        leaf.zeroed = False
-        if leaf.takes or leaf.sharers:
-            leaf.sharers.discard(leaf)
-            leaf.sharers, leaf.takes, leaf.retaken = set(), {}, set()
-            leaf.overwritten, leaf.references = None, (0, 0)
+    def _release(self, leaves: list[Leaf]) -> None:
+        for leaf in leaves:
+            leaf.lineage += 1
+            leaf.zeroed = False
+            if leaf.takes or leaf.sharers:
+                leaf.sharers.discard(leaf)
+                leaf.sharers, leaf.takes, leaf.retaken = set(), {}, set()
+                leaf.overwritten, leaf.references = None, (0, 0)
 
     def _note_kept(self, leaf: Leaf, value: Value, site: Site, times: int) -> None:
         assert leaf.overwritten is not None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gradscope.record.training import Event, EventKind, History
@@ -24,7 +25,7 @@ class Trail:
         self.iteration = iteration
         self.filled = any(event.kind in ("backward", "assign", "overwritten") for event in events)
         self.onward: dict[tuple[str, int, int | None], Trail] = {}
-        self.ended: Counter[int] = Counter()
+        self.ended: defaultdict[int, int] = defaultdict(int)
 
 
 class Histories:
@@ -41,12 +42,24 @@ class Histories:
             trail, Event(kind, site.id, optimizer)
         )
 
-    def end(self, leaf: Leaf, kind: EventKind | None, site: Site) -> None:
-        if leaf.trail is not self.start:
-            if kind is not None:
-                self.note(leaf, kind, site)
+    def note_all(self, leaves: Iterable[Leaf], kind: EventKind, site: Site, optimizer: int | None = None) -> None:
+        """A model's parameters mostly share one trail."""
+        previous, following = None, self.start
+        for leaf in leaves:
+            if leaf.trail is not previous:
+                previous = leaf.trail
+                self.note(leaf, kind, site, optimizer)
+                following = leaf.trail
+            leaf.trail = following
+
+    def end(self, leaves: Iterable[Leaf], kind: EventKind | None, site: Site) -> None:
+        start = self.start
+        begun = [leaf for leaf in leaves if leaf.trail is not start]
+        if kind is not None:
+            self.note_all(begun, kind, site)
+        for leaf in begun:
             leaf.trail.ended[leaf.id] += 1
-            leaf.trail = self.start
+            leaf.trail = start
 
     def note_in_timeline(self, kind: EventKind, site: Site, optimizer: int | None = None) -> None:
         timeline = self._session.record.timeline

@@ -25,12 +25,17 @@ SAVED_HOOKS_PUSH = "_push_saved_tensors_default_hooks"
 
 _C: Any = torch._C
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+MODULE_DISPATCH = torch.nn.Module._call_impl.__code__  # between that and `forward`
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 autograd_bindings = _C._autograd
 no_subclass_dispatch: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 running_node: Callable[[], AutogradNode | None] = _C._current_autograd_node
 nodes_made_in_thread: Callable[[], int] = _C._autograd._get_sequence_nr
+count_modes: Callable[[], int] = _C._len_torch_function_stack
+mode_at: Callable[[int], Any] = _C._get_function_stack_at
+push_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+pop_mode: Callable[[], Any] = _C._pop_torch_function_stack
 SAVED_DATA_IS_VISIBLE = hasattr(_C._autograd.SavedTensor, "data")
 
 _slots_by_kind: dict[type, tuple[str, ...]] = {}
@@ -205,14 +210,14 @@ def norms(tensors: list[Tensor]) -> list[float]:
 
 
 def function_modes() -> list[Any]:
-    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+    return [mode_at(index) for index in range(count_modes())]
 
 
 def set_function_modes(modes: list[Any]) -> None:
-    for _ in range(_C._len_torch_function_stack()):
-        _C._pop_torch_function_stack()
+    for _ in range(count_modes()):
+        pop_mode()
     for mode in modes:
-        _C._push_on_torch_function_stack(mode)
+        push_mode(mode)
 
 
 def is_device_mode(mode: object) -> bool:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from gradscope.capture import internals
 from gradscope.capture.accessors import Accessors
 from gradscope.capture.dataflow import Dataflow
-from gradscope.capture.internals import is_jit_tracing, version_of
+from gradscope.capture.internals import history_of, is_jit_tracing, version_of
 from gradscope.capture.operations import Operation, classify, tensors_in
 from gradscope.capture.sites import Site
 from gradscope.capture.stamps import Stamp, stamp_of
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 MOST_FUNCTIONS = 10_000
 _NO_KEYWORDS: dict[str, Any] = {}
+_ONLY_TENSOR = (Tensor,)
 _BATCH_NORM = BatchNorm2d.forward.__code__  # shared by every dimension
 Before = tuple[list[Tensor], list[int], Stamp | None]
 
@@ -38,7 +39,12 @@ class Observer(TorchFunctionMode):
         self._accessors = Accessors(session)
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        caller: FrameType | None = None,
     ) -> Any:
         if kwargs is None:
             kwargs = _NO_KEYWORDS
@@ -52,26 +58,28 @@ class Observer(TorchFunctionMode):
             session = self._session
             if operation.inert or not session.active or is_jit_tracing():
                 return func(*args, **kwargs)
+            if caller is None:
+                try:  # noqa: SIM105 - `suppress` is slow
+                    caller = sys._getframe(1)
+                except ValueError:  # a thread with no Python frame
+                    pass
             if operation.special:
-                return self._accessors.call(operation, func, args, kwargs, sys._getframe().f_back)
-            if operation.writes and _counts_batches(sys._getframe().f_back):
-                return func(*args, **kwargs)
+                return self._accessors.call(operation, func, args, kwargs, caller)
+            if operation.writes and caller is not None and caller.f_code is _BATCH_NORM:
+                return func(*args, **kwargs)  # its only visible write is to its counter, which no node saves
 
             clock, thread = session.clock, session.thread
-            subclassed = bool(types) and types != (Tensor,)
+            subclassed = types and types != _ONLY_TENSOR
             try:
-                site = session.sites.locate(sys._getframe().f_back)
+                site = session.sites.locate(caller)
                 tensors = tensors_in(args, [])
+                writes = operation.writes
                 if kwargs:
                     tensors_in(kwargs.values(), tensors)
+                    writes = writes or kwargs.get("inplace") is True or kwargs.get("out") is not None
                 before: Before | None = None
-                writes = operation.writes or (
-                    kwargs and (kwargs.get("inplace") is True or kwargs.get("out") is not None)
-                )
-                target = args[0] if writes and args and not subclassed and "out" not in kwargs else None
-                if type(target) is Tensor and clock.closer is None:  # the commonest writes, the short way
-                    replaced = stamp_of(internals.history_of(target)) if target.requires_grad else None
-                    before = [target], [], replaced
+                if writes and args and type(args[0]) is Tensor and not (subclassed or clock.closer or "out" in kwargs):
+                    before = [args[0]], [], stamp_of(history_of(args[0]))  # the commonest writes, the short way
                 elif writes or operation.may_write or clock.closer is not None:
                     with internals.no_subclass_dispatch():
                         before = self._prepare(operation, site, tensors, args, kwargs)
@@ -87,7 +95,7 @@ class Observer(TorchFunctionMode):
             try:
                 result = site.relay(func, args, kwargs)
             except RuntimeError as error:
-                session.guarded(session.failures.in_operation, error, operation.name, site, tensors, bool(writes))
+                session.guarded(session.failures.in_operation, error, operation.name, site, tensors, writes)
                 raise
             finally:
                 thread.site = outer
@@ -129,7 +137,7 @@ class Observer(TorchFunctionMode):
             return [], [version_of(tensor) for tensor in tensors], None
         else:
             return None
-        return targets, [], stamp_of(internals.history_of(targets[0])) if builds and targets else None
+        return targets, [], stamp_of(history_of(targets[0])) if builds and targets else None
 
     def _finish(
         self,
@@ -156,8 +164,3 @@ class Observer(TorchFunctionMode):
             if not outputs:
                 return
         self._dataflow.constant(operation, site, tensors, outputs, targets, result)
-
-
-def _counts_batches(caller: FrameType | None) -> bool:
-    """BatchNorm's only visible write is to its counter, which no node saves."""
-    return caller is not None and caller.f_code is _BATCH_NORM

@@ -6,9 +6,9 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,14 @@ if TYPE_CHECKING:
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+class Stepping(NamedTuple):
+    """The parameters that have a gradient as a step begins."""
+
+    leaves: list[Leaf]
+    tensors: list[Tensor]
+    versions: list[int]
+
+
 @dataclass
 class Tracked:
     id: int
@@ -34,7 +42,8 @@ class Tracked:
     ref: weakref.ref[Optimizer]
     site: Site | None = None  # of the step that is running
     noted: bool = False
-    versions: list[tuple[Leaf, Tensor, int]] = field(default_factory=list)
+    members: list[Leaf] | None = None
+    stepping: Stepping | None = None
     last_step: tuple[int, int] = (0, 0)  # its iteration, and the nodes made until then
 
 
@@ -79,15 +88,12 @@ class Optimizers:
 
     def _note_clearing(self, optimizer: Optimizer, caller: FrameType) -> None:
         session = self._session
-        site = session.sites.locate(caller)
-        for group in optimizer.param_groups:
-            for tensor in group["params"]:
-                if (value := session.values.get(tensor)) and value.leaf:
-                    session.gradients.note_dropped(value.leaf, site)
+        leaves = [value.leaf for value in map(session.values.get, _parameters(optimizer)) if value and value.leaf]
+        session.gradients.note_dropped(leaves, session.sites.locate(caller))
 
     def _enrol(self, optimizer: Optimizer) -> None:
         with internals.unobserved():
-            self._members(optimizer, self._track(optimizer))
+            self._members(_parameters(optimizer), self._track(optimizer))
 
     def _track(self, optimizer: Optimizer) -> Tracked:
         tracked = self._by_id.get(id(optimizer))
@@ -106,13 +112,14 @@ class Optimizers:
             self._by_id[id(optimizer)] = tracked
         return tracked
 
-    def _members(self, optimizer: Optimizer, tracked: Tracked) -> list[tuple[Leaf, Tensor]]:
-        leaves = self._session.leaves
-        members = [(leaves.of(tensor), tensor) for group in optimizer.param_groups for tensor in group["params"]]
-        for leaf, _ in members:
-            if tracked.id not in leaf.facts.optimizers:
-                leaf.facts.optimizers += (tracked.id,)
-        leaves.name_new()
+    def _members(self, tensors: list[Tensor], tracked: Tracked) -> list[Leaf]:
+        members = list(map(self._session.leaves.of, tensors))
+        if members != tracked.members:
+            tracked.members = members
+            for leaf in members:
+                if tracked.id not in leaf.facts.optimizers:
+                    leaf.facts.optimizers += (tracked.id,)
+        self._session.leaves.name_new()
         return members
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -170,26 +177,26 @@ class Optimizers:
         session, histories, site = self._session, self._session.histories, tracked.site
         assert site is not None
         tracked.facts.steps += 1
-        tracked.versions = []
-        fresh = False
+        parameters = _parameters(optimizer)
+        leaves, tensors = [], []
         with internals.unobserved():
-            members = self._members(optimizer, tracked)
-            for leaf, tensor in members:
-                session.leaves.watch_movement(leaf, tensor)
+            members = self._members(parameters, tracked)
+            for leaf, tensor in zip(members, parameters, strict=True):
+                if leaf.fingerprint is None:
+                    session.leaves.watch_movement(leaf, tensor)
                 if not tensor.is_leaf or tensor.grad is None:
                     session.gradients.note_absence(leaf)
                     continue
                 if not (leaf.trail.filled or leaf.zeroed):
                     leaf.facts.gradients += 1  # filled where we do not see, as FSDP does
                     histories.note(leaf, "assign", session.sites.unknown)
-                tracked.versions.append((leaf, tensor, internals.version_of(tensor)))
-                if leaf.trail.filled:
-                    fresh = True
-                    histories.note(leaf, "step", site, tracked.id)
-        session.gradients.pending.difference_update(leaf for leaf, _ in members)
-        for other in session.gradients.pending:
-            if other.facts.optimizers and fresh:
-                histories.note(other, "other-step", site, tracked.id)
+                leaves.append(leaf)
+                tensors.append(tensor)
+            tracked.stepping = Stepping(leaves, tensors, list(map(internals.version_of, tensors)))
+        fresh = [leaf for leaf in leaves if leaf.trail.filled]
+        histories.note_all(fresh, "step", site, tracked.id)
+        if fresh and (others := session.gradients.pending.difference(members)):
+            histories.note_all([other for other in others if other.facts.optimizers], "other-step", site, tracked.id)
         session.gradients.pending.clear()
         tracked.facts.empty_steps += not fresh
         histories.note_in_timeline("step", site, tracked.id)
@@ -207,15 +214,21 @@ class Optimizers:
         if not tracked.noted:
             self._note_step(optimizer, tracked)
         session.clock.order += 1
-        versions, tracked.versions, tracked.site = tracked.versions, [], None
-        with internals.unobserved():
-            for leaf, tensor, version in versions:
-                unversioned = tracked.noted and internals.version_of(tensor) == version
-                session.writes.log("step", site, tensor, tracked.id, unversioned)
-                leaf.updated = session.gradients.last_update = session.clock.order
-                session.finiteness.note_update(leaf)
+        stepping, tracked.stepping, tracked.site = tracked.stepping, None, None
+        if stepping is not None and stepping.leaves:
+            earlier = stepping.versions if tracked.noted else [None] * len(stepping.versions)
+            with internals.unobserved():
+                session.writes.by_step(site, tracked.id, stepping.tensors, earlier)
+            order = session.gradients.last_update = session.clock.order
+            for leaf in stepping.leaves:
+                leaf.updated = order
+            session.finiteness.note_updates(stepping.leaves)
         tracked.last_step = session.clock.iteration, session.nodes
         if not session.clock.backward_depth:
             session.clock.may_close(site)
         if tracked.facts.steps <= 2:
             session.leaves.check_movement()
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]

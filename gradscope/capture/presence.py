@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.compiler import is_compiling
 
 from gradscope.capture import internals
+from gradscope.capture.internals import count_modes, mode_at, pop_mode, push_mode
+from gradscope.capture.tracebacks import DETOUR
 
 if TYPE_CHECKING:
+    from gradscope.capture.observer import Observer
     from gradscope.capture.session import Session
+
+_PLAIN_ARGUMENTS = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 
 class Presence:
-    def __init__(self, session: Session, observer: object) -> None:
+    def __init__(self, session: Session, observer: Observer) -> None:
         self._session = session
         self._observer = observer
 
     def install(self) -> None:
         patches = self._session.patches
         patches.wrap(torch.overrides, "has_torch_function", self._override_check, "inference fast paths are off")
+        patches.wrap(torch.nn.functional, DETOUR, self._handover, "tracing is slower")
         patches.wrap(threading.Thread, internals.THREAD_START, self._thread_starter, "threads are only partly seen")
         self._add()
         patches.on_undo(self._remove)
@@ -41,29 +47,33 @@ class Presence:
         self._add()
         return True
 
-    @contextlib.contextmanager
-    def during_backward(self, wanted: bool) -> Iterator[None]:
-        """torch takes a mode off while the mode handles a call, and `backward` is such a call."""
+    def enter_backward(self, wanted: bool) -> Callable[[], object] | None:
+        """torch takes a mode off while the mode handles a call, and `backward` is such a call. Returns the undoing."""
         if wanted and self._session.thread.away is None:
-            undo = self._remove if self._add() else None
-        else:
-            undo = self._add if self._remove() else None
-        try:
-            yield
-        finally:
-            if undo:
-                undo()
+            return self._remove if self._add() else None
+        return self._add if self._remove() else None
 
     def _add(self) -> bool:
+        if not self._session.active:
+            return False
+        if not count_modes():
+            push_mode(self._observer)
+            return True
         modes = internals.function_modes()
-        if not self._session.active or any(mode is self._observer for mode in modes):
+        if any(mode is self._observer for mode in modes):
             return False
         # Below the script's own modes, so that each of them pops itself and not us.
-        modes.insert(int(bool(modes) and internals.is_device_mode(modes[0])), self._observer)
+        modes.insert(int(internals.is_device_mode(modes[0])), self._observer)
         internals.set_function_modes(modes)
         return True
 
+    def _is_alone(self) -> bool:
+        return count_modes() == 1 and mode_at(0) is self._observer
+
     def _remove(self) -> bool:
+        if self._is_alone():
+            pop_mode()
+            return True
         modes = internals.function_modes()
         others = [mode for mode in modes if mode is not self._observer]
         if len(others) == len(modes):
@@ -71,11 +81,27 @@ class Presence:
         internals.set_function_modes(others)
         return True
 
+    def _handover(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """`torch.nn.functional` hands each call to a mode by a way that costs more than the observer does."""
+        observe, observer, is_alone = self._observer.__torch_function__, self._observer, self._is_alone
+
+        @functools.wraps(original)
+        def handle_torch_function(function: Any, relevant_args: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not (is_alone() and _PLAIN_ARGUMENTS.issuperset(map(type, relevant_args))):
+                return original(function, relevant_args, *args, **kwargs)
+            pop_mode()
+            try:
+                return observe(function, (), args, kwargs, sys._getframe(1).f_back)
+            finally:
+                push_mode(observer)
+
+        return handle_torch_function
+
     def _override_check(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
         """Attention modules give up their fast path, which computes other numbers, when any mode is active."""
 
         def has_torch_function(relevant_args: Any) -> bool:
-            if torch.compiler.is_compiling():
+            if is_compiling():
                 return original(relevant_args)
             asked_by_module = str(sys._getframe(1).f_globals.get("__name__")).startswith("torch.nn.modules.")
             removed = asked_by_module and self._remove()
