@@ -98,19 +98,20 @@ class Finiteness:
             return
         pairs = [(leaf, values) for leaf, one in gradients if (values := _values_of(leaf, one)) is not None]
         spoiled: list[Leaf | None] = []
+        norms = {}
         for (leaf, values), norm in zip(pairs, internals.norms([values for _, values in pairs]), strict=True):
             finite = math.isfinite(norm)
             if not finite and not is_finite(values):
                 spoiled.append(leaf)
             if leaf is not None:
-                facts = leaf.facts
+                facts, norms[leaf] = leaf.facts, norm
                 facts.last_norm = norm if finite else None
                 if norm and not norm <= facts.peak_norm:
                     facts.peak_norm = norm if finite else max(facts.peak_norm, 1.0)
                 elif not norm and not watch.thorough and leaf.id not in self._starved:
                     self._starved.add(leaf.id)
                     self._look_closely = len(self._session.record.blockages) < MOST_BLOCKAGES
-                self._session.series.note_norm(leaf, norm)
+        self._session.series.note_norms(norms)
         self._streak = self._streak + 1 if spoiled or watch.loss_is_bad else 0
         if self._streak:
             self._note(current, watch, [leaf for leaf in spoiled if leaf])

@@ -23,13 +23,15 @@ class Series:
         self._loss: float | None = None
         self._norms: dict[Leaf, float] = {}
         self._groups: dict[str, str] = {}
+        self._grouped: list[Leaf] = []
+        self._places: dict[str, list[int]] = {}  # of each group's leaves in that list
 
     def note_loss(self, value: complex, current: Pass) -> None:
         if isinstance(value, float) and (current.call.kind == "backward" or not current.call.create_graph):
             self._loss = value if math.isfinite(value) else None
 
-    def note_norm(self, leaf: Leaf, norm: float) -> None:
-        self._norms[leaf] = norm
+    def note_norms(self, norms: dict[Leaf, float]) -> None:
+        self._norms.update(norms)
 
     def restart(self) -> None:
         self._samples, self._stride = [], 1
@@ -47,14 +49,16 @@ class Series:
         return self._samples + [self._sample(iteration, live_nodes, held_bytes)] * bool(is_open and not closed)
 
     def _sample(self, iteration: int, live_nodes: int, held_bytes: int) -> Sample:
-        squares: dict[str, float] = {}
-        for leaf, norm in self._norms.items():
-            if leaf.facts.declared or leaf.facts.optimizers or leaf.facts.instances == 1:
-                group = self._group_of(leaf.facts.name)
-                squares[group] = squares.get(group, 0.0) + norm * norm
-        norms = {
-            group: float(f"{total**0.5:.4g}") if math.isfinite(total) else None for group, total in squares.items()
-        }
+        leaves, values = list(self._norms), list(self._norms.values())
+        if leaves != self._grouped or iteration & (iteration - 1) == 0:  # a leaf may be renamed
+            self._grouped, self._places = leaves, {}
+            for place, leaf in enumerate(leaves):
+                if leaf.facts.declared or leaf.facts.optimizers or leaf.facts.instances == 1:
+                    self._places.setdefault(self._group_of(leaf.facts.name), []).append(place)
+        norms: dict[str, float | None] = {}
+        for group, places in self._places.items():
+            norm = math.hypot(*map(values.__getitem__, places))
+            norms[group] = float(f"{norm:.4g}") if math.isfinite(norm) else None
         return Sample(iteration, live_nodes, held_bytes, self._loss, norms)
 
     def _group_of(self, name: str) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.fx.traceback
+from msgspec import Struct
 
 from gradscope.capture import internals
 from gradscope.capture.clock import Moment
@@ -22,20 +23,22 @@ if TYPE_CHECKING:
 _set_anomaly = torch.set_anomaly_enabled
 
 
-class Stamp:
-    """Dies with its node. To torch, and to scripts that look, it is a list of strings."""
+class Stamp(Struct, gc=False, eq=False):
+    """Dies with its node. To torch, and to scripts that look, it is a list of strings.
 
-    __slots__ = ("freed", "lines", "marks", "moment", "order", "site", "token", "visits")
-    shown: list[Stamp] = []  # noqa: RUF012 - torch iterates over the stamp of a node that fails
+    The garbage collector does not track it, or a large graph would set off full collections.
+    """
+
+    shown: ClassVar[list[Stamp]] = []  # torch iterates over the stamp of a node that fails
 
     site: Site
+    token: object
     order: int
     moment: Moment
-    token: object
-    visits: int
-    marks: int
-    freed: tuple[Site, int] | None
-    lines: Sequence[str]
+    visits: int = 0
+    marks: int = 0
+    freed: tuple[Site, int] | None = None
+    lines: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[str]:
         Stamp.shown.append(self)
@@ -86,24 +89,13 @@ class Anomaly:
     def apply(self) -> None:
         _set_anomaly(self.wanted or not self.paused, self.wanted and self.wanted_nan_check)
 
-    def new_stamp(self, site: Site) -> Stamp:
-        clock = self._session.clock
-        stamp = Stamp()
-        stamp.site = site
-        stamp.token = site.intact
-        stamp.order = clock.order
-        stamp.moment = clock.moment
-        stamp.visits = stamp.marks = 0
-        stamp.freed = None
-        stamp.lines = ()
-        site.made += 1
-        return stamp
-
     def stamp_late(self, node: AutogradNode) -> Stamp:
         """For a node that was made while the stamps were off."""
-        stamp = self.new_stamp(self.late_site)
+        site, clock = self.late_site, self._session.clock
+        site.made += 1
+        stamp = Stamp(site, site.intact, clock.order, clock.moment)
         node.metadata.setdefault(STAMP_KEY, stamp)
-        self._session.growth.watch(self.late_site)
+        self._session.growth.watch(site)
         return stamp
 
     def _setter(self, _original: object) -> Callable[..., None]:
@@ -121,7 +113,7 @@ class Anomaly:
         return is_anomaly_enabled
 
     def _stamper(self, original: Callable[[], list[str]]) -> Callable[[], object]:
-        session, thread, new_stamp = self._session, self._session.thread, self.new_stamp
+        session, thread, clock = self._session, self._session.thread, self._session.clock
 
         def format_stack() -> object:
             try:
@@ -133,7 +125,8 @@ class Anomaly:
                         return []
                     site = session.unobserved_site(sys._getframe().f_back)
                 session.nodes += 1
-                stamp = new_stamp(site)
+                site.made += 1
+                stamp = Stamp(site, site.intact, clock.order, clock.moment)
                 if self.wanted:
                     stamp.lines = _formatted_stack()
                 return stamp
