@@ -38,10 +38,10 @@ def hide_own_frames(error: BaseException) -> None:
             # A function that hands itself to our mode is entered twice.
             if len(kept) > 1 and kept[-1].tb_frame.f_code.co_name == DETOUR and kept[-2].tb_frame.f_code is code:
                 del kept[-2:]
-            if not is_own(code):
+            if code.co_name == DETOUR or not is_own(code):
                 kept.append(entry)
         following = None
-        for entry in reversed(kept):
+        for entry in [one for one in reversed(kept) if not is_own(one.tb_frame.f_code)]:
             entry.tb_next = following
             following = entry
         link.__traceback__ = following

@@ -165,6 +165,10 @@ for mode in (Functions(), Operators()):
     with mode:
         opt.zero_grad(); model(x / y).exp().sum().backward(); opt.step()
 model(x.as_subclass(Loud)).relu_().sum().backward()
+=== symbolic tracing sees the functions of torch.nn.functional
+model = mlp()
+print(torch.fx.symbolic_trace(lambda t: F.dropout(F.relu(t, inplace=True), 0.1)).code)
+print(F.relu(model(x)).sum().item())
 === a default device
 with torch.device("meta"):
     model = mlp()
@@ -244,7 +248,9 @@ def test_same_output(body, _expected):
     assert traced.output == plain.output
 
 
-@pytest.mark.parametrize("body", ["F.relu(mlp(4)(x) @ x)", "F.nll_loss(x, y)", "mlp()(x).backward()", "x.size(9)"])
+@pytest.mark.parametrize(
+    "body", ["F.relu(mlp(4)(x) @ x)", "F.nll_loss(x, y)", "F.layer_norm(x, (5,))", "mlp()(x).backward()", "x.size(9)"]
+)
 def test_same_traceback(body):
     def frames(result):
         hide_own_frames(result.error)
@@ -256,6 +262,7 @@ def test_same_traceback(body):
 def test_torch_is_as_it_was():
     def state():
         owners = (torch, torch.autograd, torch.fx.traceback, torch.overrides, torch.nn.Parameter, torch.optim.Optimizer)
+        owners += (torch.nn.functional,)
         functions = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
         return functions, torch.is_anomaly_enabled(), internals.function_modes()
 

@@ -97,6 +97,31 @@ def test_a_generator_is_placed_at_the_caller_that_resumed_it():
     assert callers == {"first", "second"}
 
 
+def test_one_line_that_calls_by_turns_is_placed_at_each_callee():
+    result = run("""
+        model = nn.ModuleList([nn.Softsign(), nn.Softsign()])
+        def first(t):
+            return F.normalize(t)
+        def second(t):
+            return F.normalize(t)
+        t = x.requires_grad_()
+        for call in [first, second, *model] * 2:
+            t = call(t)
+        t.sum().backward()
+    """)
+    stacks = [result.record.stacks[node.stack] for node in result.record.graphs[0].nodes if node.op == "DivBackward0"]
+    assert [stack.module or stack.span.function for stack in stacks] == ["model.1", "model.0", "second", "first"] * 2
+
+
+def test_a_live_graph_gives_the_garbage_collector_nothing_to_follow():
+    result = run("""
+        import gc
+        out = x.requires_grad_().sin()
+        print(len(out.grad_fn.metadata), any(map(gc.is_tracked, out.grad_fn.metadata.values())))
+    """)
+    assert result.output == "1 False\n"
+
+
 def test_a_fault_in_a_thread_is_explained():
     result = run("""
         from concurrent.futures import ThreadPoolExecutor
