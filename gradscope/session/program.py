@@ -28,7 +28,10 @@ def trace_program(preloaded: Iterable[str]) -> NoReturn:
     reporter = _Reporter(plan, terminal)
     observer = Observer(plan, Recorder(plan, terminal, reporter.report))
     attach_children()
-    program = _prepare(plan.command)
+    run_to_the_end(_prepare(plan.command), observer, preloaded)
+
+
+def run_to_the_end(program: runner.Program, observer: Observer, preloaded: Iterable[str]) -> NoReturn:
     yield_names(preloaded)
     observer.begin()
 
