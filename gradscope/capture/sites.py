@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, SimpleNamespace
@@ -160,7 +161,11 @@ def _position_by_analysis(frame: FrameType, offset: int, precisely: bool) -> Pos
     line = next((line for start, end, line in frame.f_code.co_lines() if start <= offset < end and line), 1)
     # A stand-in, since `executing` leaves the frame that it is given in a reference cycle.
     still: Any = SimpleNamespace(f_code=frame.f_code, f_globals=frame.f_globals, f_lasti=offset, f_lineno=line)
-    node: Any = executing.Source.executing(still).node if precisely else None
+    node: Any = None
+    if precisely:
+        found = executing.Source.executing(still)
+        writes = [one for one in found.statements or () if isinstance(one, ast.AugAssign)]  # it knows no `+=`
+        node = found.node or (writes[0] if len(writes) == 1 else None)
     return (
         (line, line, None, None)
         if node is None

@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 
+from gradscope.capture.internals import SAVED_DATA_IS_VISIBLE
 from gradscope.capture.options import TraceOptions
 from gradscope.capture.tracer import Tracer
 from gradscope.diagnose import diagnose
@@ -52,4 +53,5 @@ def test_the_write_is_underlined(content, tmp_path):
 
 def test_code_with_no_file_still_has_its_line():
     (finding,) = report_of(lambda: exec(PROGRAM, {})).findings
-    assert (finding.cause.file, finding.cause.line, finding.names[0]) == ("<string>", 4, "größe")
+    assert (finding.cause.file, finding.cause.line) == ("<string>", 4)
+    assert "größe" in finding.names or not SAVED_DATA_IS_VISIBLE

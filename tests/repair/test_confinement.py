@@ -3,6 +3,7 @@
 from gradscope.capture.trial import layout
 
 PROGRAM = """
+    import glob, pathlib
     from gradscope.capture.trial.confine import confine, confine_children
     confine()
     confine_children()
@@ -23,6 +24,7 @@ PROGRAM = """
     assert sorted(os.listdir("runs")) == ["new", "old"]
     shutil.copy2("runs/old/best.pt", "runs/new")
     assert sorted(glob.glob("runs/*/*.pt")) == ["runs/new/best.pt", "runs/old/best.pt", "runs/old/last.pt"]
+    assert len(list(Path("runs").glob("*/*.pt"))) == 3
 
     os.rename("runs/old", "backup")
     assert not Path("runs/old").exists()

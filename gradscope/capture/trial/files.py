@@ -23,6 +23,7 @@ Function = Callable[..., Any]
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _READERS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr")
 _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr")
+_EARLY_BINDERS = (("pathlib", "_NormalAccessor"), ("glob", "_Globber"), ("glob", "_StringGlobber"))  # 3.10 and 3.13
 # Audit events that change files, with the positions of the paths that they change.
 _AUDITED = {
     "open": (0,), "os.remove": (0,), "os.rmdir": (0,), "os.mkdir": (0,), "os.truncate": (0,), "os.rename": (0, 1),
@@ -83,6 +84,7 @@ class Redirection:
         self._replace(shutil, "rmtree", self._remove_tree)
         self._replace(os, "listdir", lambda path: [entry.name for entry in self._entries(path)])
         self._replace(os, "scandir", lambda path: _Entries(self._entries(path)))
+        _renew_references()
         self._lay_over_imports()
         when_imported("torch", self._route_torch)
         when_imported("safetensors", self._route_safetensors)
@@ -217,6 +219,16 @@ def _substitute(owner: Any, name: str, function: Function) -> None:
     if (original := getattr(owner, name, None)) is not None:
         # Like the built-in that it stands for, a partial does not become a method when a class holds it.
         setattr(owner, name, update_wrapper(partial(function, original), original, updated=()))
+
+
+def _renew_references() -> None:
+    """What a class took from `os` or `io` before the substitution would go around it."""
+    for module, name in _EARLY_BINDERS:
+        if (binder := getattr(sys.modules.get(module), name, None)) is not None:
+            for attribute in list(vars(binder)):
+                substitute: Any = getattr(io if attribute == "open" else os, attribute, None)
+                if getattr(substitute, "__wrapped__", None) is getattr(binder, attribute) is not None:
+                    setattr(binder, attribute, staticmethod(substitute))
 
 
 def _without(kwargs: dict[str, Any], keyword: str) -> dict[str, Any]:
