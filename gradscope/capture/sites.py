@@ -30,6 +30,7 @@ _CONTEXTS: dict[tuple[str, str | None], Context] = {
     ("torch.optim.optimizer", "wrapper"): "optimizer",
     ("torch.amp.grad_scaler", None): "scaler",
     ("torch.nn.utils.clip_grad", None): "clipping",
+    ("copy", "deepcopy"): "copying",
     ("torch.nn.modules.module", "_load_from_state_dict"): "loading",
 }
 

@@ -10,8 +10,9 @@ StackId = int
 """An index into `Record.stacks`."""
 
 Context = Literal[
-    "checkpoint", "reentrant", "recomputation", "function", "optimizer", "scaler", "clipping", "loading", "sampling"
-]
+    "checkpoint", "reentrant", "recomputation", "function", "optimizer", "scaler", "clipping", "loading", "sampling",
+    "copying",
+]  # fmt: skip
 """A part of torch that a call passed through. `function` is a custom `autograd.Function`."""
 
 

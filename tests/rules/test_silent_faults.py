@@ -4,6 +4,22 @@ import pytest
 from programs import assert_explained, programs, run
 
 FAULTS = """
+=== meta-learning on a deep copy | not-optimized | model | functional_call
+model = mlp()
+outer = sgd(model)
+for _ in range(4):
+    learner = copy.deepcopy(model)  # cause
+    inner = sgd(learner)
+    inner.zero_grad(); learner(x).sum().backward(); inner.step()
+    outer.zero_grad(); learner(x).square().sum().backward(); outer.step()
+=== moving averages in a dict | graph-growth | shadow | update `shadow` from
+model = mlp()
+opt = sgd(model)
+shadow = {name: p.detach().clone() for name, p in model.named_parameters()}
+for _ in range(12):
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
+    for name, p in model.named_parameters():
+        shadow[name] = 0.9 * shadow[name] + 0.1 * p  # cause
 === a sum of losses | graph-growth | total | .item()
 model, total = mlp(), 0
 opt = sgd(model)

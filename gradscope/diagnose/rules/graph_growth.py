@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
@@ -65,6 +66,10 @@ def _is_unrolling(evidence: Evidence, pile: Pile) -> bool:
     return False
 
 
+def _container(name: str) -> str:
+    return re.sub(r"\[[^][]*\]$", "", name)
+
+
 def _tell(evidence: Evidence, pile: Pile, holder: Holder, group: list[Holder]) -> Finding:
     store = evidence.store(holder.made, [holder.name])
     binding = store or next(
@@ -76,7 +81,11 @@ def _tell(evidence: Evidence, pile: Pile, holder: Holder, group: list[Holder]) -
         for one in group
         if one.repeats == holder.repeats and not one.name.endswith(".grad")
     ]
-    who = listed(peers[:2] or [name]) if name else "something"
+    containers = [_container(one) for one in peers]
+    spoken = list(
+        dict.fromkeys(box if containers.count(box) > 1 else one for one, box in zip(peers, containers, strict=True))
+    )[:2]
+    who = listed(spoken or [name]) if name else "something"
     passes = (
         max(holder.repeats * (pile.iterations or pile.peak) // max(pile.peak, 1), 1)
         if pile.rewalked
@@ -120,7 +129,7 @@ def _tell(evidence: Evidence, pile: Pile, holder: Holder, group: list[Holder]) -
     return Finding(
         "graph-growth",
         severity,
-        f"{who} {verb(peers[:2], 'keeps', 'keep')} the graph of every {unit} alive",
+        f"{who} {verb(spoken, 'keeps', 'keep')} the graph of every {unit} alive",
         evidence.site(holder.made, "kept here, with its history", "stored", None, binding.span if binding else None),
         sites,
         gather(binding.target if binding else "", name, peers, evidence.flow(holder.made).names()),

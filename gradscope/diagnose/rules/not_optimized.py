@@ -72,6 +72,35 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         by_line.setdefault(key, (reason, set()))[1].update(parameters)
     for reason, parameters in by_line.values():
         yield _tell(evidence, reason, parameters, stepping[0])
+    yield from _only_copies_learn(evidence, idle - {one for reason in groups for one in reason.idle})
+
+
+def _only_copies_learn(evidence: Evidence, idle: set[ParameterId]) -> Iterator[Finding]:
+    """Each iteration trains a fresh deep copy, as in meta-learning, and then steps the original's optimizer."""
+    record = evidence.record
+    copies = {
+        index: one
+        for index, one in enumerate(record.parameters)
+        if one.gradients and one.instances > 1 and "copying" in evidence.stack(one.born).within
+    }
+    pairs = [(at, index) for index, one in copies.items() for at in idle if _are_twins(one, record.parameters[at])]
+    originals = {at for at, _ in pairs}
+    holder = record.parameters[min(originals)].optimizers[0] if originals else None
+    if holder is None or record.optimizers[holder].empty_steps < record.optimizers[holder].steps:
+        return
+    owners, copy, name = evidence.owners(originals), copies[pairs[0][1]], evidence.optimizer_name(holder)
+    yield Finding(
+        "not-optimized",
+        "warning",
+        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: the gradients go to a deep copy",
+        evidence.site(copy.born, "the copy has parameters of its own, with no link to the original", "born"),
+        some(evidence.site(record.optimizers[holder].stepped, "this step has no gradient to apply", "stepped")),
+        gather(owners[:3], copy.model, name),
+        "run the model on adapted weights with torch.func.functional_call, so that gradients reach the original;"
+        f" for a first-order method, add the copy's gradients to the original's .grad before {name}.step()",
+        count=record.optimizers[holder].steps,
+        parameters=tuple(sorted(originals)),
+    )
 
 
 def _steps_that_change_nothing(evidence: Evidence) -> Iterator[Finding]:
