@@ -37,6 +37,7 @@ class Pass:
         self.call = call
         self.outputs = outputs
         self.inputs = inputs
+        self.nested = internals.running_node() is not None  # in another call, and not merely beside it
         self.roots = [node for output in outputs if (node := _node_of(output)) is not None]
         self.nodes = walk(self.roots)
         self.kinds = list(map(type, self.nodes))
@@ -88,7 +89,7 @@ class Pass:
 
     def _read_nodes(self) -> None:
         session, running, stamps = self._session, self.running, self.stamps
-        nested = bool(session.clock.backward_depth)
+        nested, moment = self.nested, session.clock.moment
         marks = 0
         for node in self.nodes:
             metadata = node.metadata
@@ -106,6 +107,8 @@ class Pass:
                 continue
             if type(stamp) is not Stamp:
                 stamp = session.anomaly.stamp_late(node)
+            elif stamp.moment is not moment:
+                session.anomaly.own(stamp)
             marks |= stamp.marks
             if running is None or node in running:
                 stamps.append(stamp)

@@ -14,17 +14,17 @@ from typing import Any
 
 from gradscope.capture.internals import MODULE_CALL, MODULE_DISPATCH
 
-MOST_CALLS = 200_000
+MOST_CALLS = 100_000
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR  # each resumption may have another caller
 
 
 class Call:
     """A function, reached by one way. To a debugger it is as good as no trace function."""
 
-    __slots__ = ("callees", "code", "latest", "module", "offset", "remembered", "sites", "tree")
+    __slots__ = ("callees", "code", "latest", "module", "offset", "remembered", "root", "sites")
 
-    def __init__(self, tree: CallTree, code: CodeType | None, offset: int, module: weakref.ref[Any] | None) -> None:
-        self.tree = tree
+    def __init__(self, root: Call | None, code: CodeType | None, offset: int, module: weakref.ref[Any] | None) -> None:
+        self.root = self if root is None else root
         self.code = code  # held, so that its id stays its own
         self.module = module  # the innermost running nn.Module
         self.offset = offset  # of the call that led here
@@ -42,16 +42,19 @@ class Call:
 
 class CallTree:
     def __init__(self) -> None:
-        self._root = Call(self, None, 0, None)
+        self.root = Call(None, None, 0, None)
         self._size = 0
 
     def enter(self, innermost: FrameType) -> Call:
+        if self._size > MOST_CALLS:  # most of them are then of modules that are gone
+            self.root, self._size = Call(None, None, 0, None), 0
         new = []
         frame: Any = innermost
-        call, offset = self._root, 0
+        call = root = self.root
+        offset = 0
         while frame is not None:
             known = frame.f_trace
-            if known is not None and type(known) is Call and known.tree is self:
+            if known is not None and type(known) is Call and known.root is root:
                 call, offset = known, frame.f_lasti
                 break
             new.append(frame)
@@ -66,10 +69,10 @@ class CallTree:
             elif callee is None or callee.code is not code or callee.offset != offset:
                 key = offset, id(code)
                 if (callee := call.callees.get(key)) is None:
-                    callee = self._add(call, key, Call(self, code, offset, call.module))
+                    callee = self._add(call, key, Call(root, code, offset, call.module))
                 call.latest = callee
             call, offset = callee, frame.f_lasti
-            if call.remembered and remember and frame.f_trace is None:
+            if call.remembered and remember and (frame.f_trace is None or type(frame.f_trace) is Call):
                 frame.f_trace = call
         return call
 
@@ -77,13 +80,12 @@ class CallTree:
         key = offset, id(module)
         callee = call.callees.get(key)
         if callee is None or callee.module is None or callee.module() is not module:
-            return self._add(call, key, Call(self, MODULE_CALL, offset, weakref.ref(module)))
+            return self._add(call, key, Call(call.root, MODULE_CALL, offset, weakref.ref(module)))
         return callee
 
     def _add(self, call: Call, key: tuple[int, int], callee: Call) -> Call:
-        self._size += key not in call.callees
-        if self._size <= MOST_CALLS:
-            call.callees[key] = callee
+        self._size += 1
+        call.callees[key] = callee
         return callee
 
     def leave(self) -> None:

@@ -5,6 +5,8 @@ An iteration ends when, after a backward call or an optimizer step, the program 
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from gradscope.capture.sites import Site
 
 
@@ -18,8 +20,10 @@ class Moment:
 
 
 class Clock:
+    resume_at: ClassVar[int] = 0  # the nodes of an earlier trace may live on, and must seem older
+
     def __init__(self) -> None:
-        self.order = 0
+        self.order = Clock.resume_at
         self.iteration = 1
         self.moment = Moment(1)
         self.backward_depth = 0

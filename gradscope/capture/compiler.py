@@ -29,7 +29,7 @@ class Compiler:
 
     def install(self) -> None:
         patches = self._session.patches
-        patches.on_undo(when_imported("torch._dynamo", lambda: self._session.guarded(self._attach)))
+        patches.on_undo(when_imported(internals.COMPILER_MODULE, lambda: self._session.guarded(self._attach)))
 
     def _attach(self) -> None:
         wrap = self._session.patches.wrap

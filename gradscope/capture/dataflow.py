@@ -177,7 +177,7 @@ class Dataflow:
 
     def _note_crossing(self, stamp: Stamp, site: Site, tensor: Tensor, operands: list[Tensor] | None) -> None:
         """Without `operands`, the tensor was the target of a write."""
-        key = stamp.site.id, site.id
+        key = self._session.anomaly.own(stamp).site.id, site.id
         if key in self._crossed or len(self._crossed) >= MOST_CROSSINGS:
             return
         self._crossed.add(key)

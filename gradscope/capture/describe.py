@@ -79,6 +79,6 @@ def _facts(session: Session, tensor: Tensor) -> TensorFacts:
 
 def _made(session: Session, tensor: Tensor) -> int | None:
     if stamp := stamp_of(internals.history_of(tensor)):
-        return stamp.site.id
+        return session.anomaly.own(stamp).site.id
     value = session.values.get(tensor)
     return value.site.id if value and value.site else None

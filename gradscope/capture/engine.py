@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,7 +40,7 @@ class Engine:
         self._marks_seen: dict[int, int] = {}
         self._reused: set[int] = set()
         self._hidden_writes = HiddenWrites(session)
-        self._outermost: Pass | None = None
+        self._running: dict[int, Pass] = {}  # the calls that the script made, by thread
 
     def install(self) -> None:
         for owner in (torch.autograd, torch.autograd.graph):
@@ -54,6 +55,7 @@ class Engine:
                 return original(outputs, *args, **kwargs)
             arguments = dict(zip(_ARGUMENTS, args, strict=False), **kwargs)
             site = session.guarded(session.sites.locate, sys._getframe()) or session.sites.unknown
+            session.trainers.add(thread := get_ident())
             if (
                 (earlier := self._summaries.get(site.id))
                 and session.clock.has_closed(site)
@@ -63,9 +65,8 @@ class Engine:
             session.announce_iterations()
             with internals.unobserved():
                 current = session.guarded(self._begin, site, outputs, arguments)
-            outermost = self._outermost is None
-            if outermost:
-                self._outermost = current
+            if current is not None and not current.nested:
+                self._running[thread] = current
             try:
                 result = self._run(current, original, (outputs, *args), kwargs)
             except BaseException as error:
@@ -76,9 +77,9 @@ class Engine:
                 raise
             finally:
                 Stamp.shown.clear()
-                if outermost:
-                    self._outermost = None
                 if current is not None:
+                    if not current.nested:
+                        self._running.pop(thread, None)
                     session.finiteness.unhook(current)
             if current is not None:
                 with internals.unobserved():
@@ -129,7 +130,7 @@ class Engine:
         )
         current = Pass(session, site, call, outputs, tuple(arguments.get("inputs") or ()))
         session.leaves.name_new()
-        if not session.clock.backward_depth:
+        if not current.nested:
             first = site.id not in self._summaries and len(self._summaries) < MOST_SUMMARIES_WITH_GRAPHS
             form = hash((current.form, current.revisited, current.marks))
             session.archive.note(call, form, session.input_sizes, len(current.nodes), current.graph, first)
@@ -138,12 +139,24 @@ class Engine:
                 self._note_reuse(current)
             self._hidden_writes.check(current)
         if call.kind == "backward":
+            busy = self._being_filled(current)
             for leaf, tensor in current.receivers:
-                if (leaf.trail.filled or leaf.zeroed) and tensor.grad is None:
+                if (leaf.trail.filled or leaf.zeroed) and leaf not in busy and tensor.grad is None:
                     session.gradients.note_absence(leaf)
         self._summarise(current)
         session.finiteness.before_backward(current, self._summaries[site.id].count)
         return current
+
+    def _around(self) -> Pass | None:
+        """The call in which a nested one runs. A device's nodes run in a thread of torch's own."""
+        running = dict(self._running)
+        return running.get(get_ident()) or (running.popitem()[1] if len(running) == 1 else None)
+
+    def _being_filled(self, current: Pass) -> set[Leaf]:
+        """The engine writes `.grad` without the GIL, so reading one that another thread's call fills can crash."""
+        around = self._around() if current.nested else None
+        others = [other for other in list(self._running.values()) if other is not around]
+        return {leaf for other in others for leaf, _ in other.receivers}
 
     def _note_reuse(self, current: Pass) -> None:
         worn = [stamp.order for stamp in current.stamps if stamp.visits >= REUSE_VISITS]
@@ -164,7 +177,7 @@ class Engine:
         if current.marks & ~seen:
             summary.marks.update(bits(current.marks))
             self._marks_seen[site.id] = seen | current.marks
-            if summary.count > 1 and len(summary.later) < 4 and not session.clock.backward_depth:
+            if summary.count > 1 and len(summary.later) < 4 and not current.nested:
                 summary.later.append(current.kept())
         for leaf, tensor in current.reached:
             leaf.facts.reached += 1
@@ -179,23 +192,24 @@ class Engine:
     def _finish(self, current: Pass, result: Any) -> None:
         session, call, site = self._session, current.call, current.site
         current.note_ran()
-        if session.clock.backward_depth and self._outermost is not None:
+        if current.nested:
             # A reentrant checkpoint: its leaves belong to the call that the user made.
-            if call.kind == "backward":
-                self._outermost.receivers += current.receivers
-                self._summaries[self._outermost.site.id].parameters.update(leaf.id for leaf, _ in current.receivers)
+            if call.kind == "backward" and (outer := self._around()):
+                outer.receivers += current.receivers
+                self._summaries[outer.site.id].parameters.update(leaf.id for leaf, _ in current.receivers)
             return
         session.clock.order += 1
         mark = 0 if call.create_graph else self._mark_gradients(current)
         gradients: list[tuple[Leaf | None, Tensor]] = []
         if call.kind == "backward":
             session.gradients.mark = mark
-            filled = {}
+            filled, busy = {}, self._being_filled(current)
             for leaf, tensor in current.receivers:
-                # DDP and FSDP may already have taken the gradient away.
+                if leaf in busy:
+                    continue
                 if (gradient := tensor.grad) is not None:
                     filled[leaf] = gradient
-                else:
+                else:  # DDP and FSDP may already have taken the gradient away
                     leaf.facts.exposed |= session.is_distributed()
             session.gradients.after_backward(filled, site)
             gradients += filled.items()

@@ -8,6 +8,7 @@ from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,7 +26,7 @@ from gradscope.capture.tracebacks import entries_of, exception_chain
 from gradscope.capture.variables import variables_of
 from gradscope.capture.walk import walk
 from gradscope.record.facts import Failure, TensorFacts
-from gradscope.record.graph import Backward
+from gradscope.record.graph import Backward, Graph
 
 if TYPE_CHECKING:
     from gradscope.capture.session import Session
@@ -40,6 +41,7 @@ class Failures:
         self._session = session
         self._failures = session.record.failures
         self._latest: tuple[Failure, int, int] | None = None  # with the id of its exception, and the nodes made
+        self._passing_graph: int | None = None
         self._missing: tuple[Site, weakref.ref[Tensor]] | None = None
 
     def in_operation(self, error: Exception, op: str, site: Site, operands: Sequence[Tensor], writes: bool) -> None:
@@ -56,7 +58,10 @@ class Failures:
         session.clock.may_close(current.site)
         if failure is None:
             return
-        failure.backward = current.kept()
+        if self._is_passing():
+            failure.backward = replace(current.call, graph=self._keep_for_now(current.graph()))
+        else:
+            failure.backward = current.kept()
         self._describe_call(failure, current.outputs, seeds, current.inputs, current.nodes, None)
         failure.node = self._failing_node(current)
         if failure.node is not None:
@@ -91,8 +96,8 @@ class Failures:
         with internals.unobserved():
             roots = [one.grad_fn for one in outputs if isinstance(one, Tensor) and one.grad_fn is not None]
             nodes = walk(roots)
-            graph = session.archive.keep(graph_of(session, nodes, roots))
-            failure.backward = Backward(failure.stack, failure.iteration, kind, graph)
+            keep = self._keep_for_now if self._is_passing() else session.archive.keep
+            failure.backward = Backward(failure.stack, failure.iteration, kind, keep(graph_of(session, nodes, roots)))
             seeds = given.get("grad_tensors", given.get("grad_outputs"))
             self._describe_call(failure, outputs, seeds, _as_list(given.get("inputs")), nodes, frames)
             failure.rejected = True
@@ -166,6 +171,18 @@ class Failures:
         self._failures.append(failure)
         self._latest = failure, id(error), session.nodes
         return failure
+
+    def _is_passing(self) -> bool:
+        """Once the list is full, each failure takes the place of the one before, and so does its graph."""
+        return len(self._failures) == MOST_FAILURES
+
+    def _keep_for_now(self, graph: Graph) -> int:
+        graphs = self._session.record.graphs
+        if self._passing_graph is None:
+            self._passing_graph = len(graphs)
+            graphs.append(graph)
+        graphs[self._passing_graph] = graph
+        return self._passing_graph
 
     def _describe_call(
         self,

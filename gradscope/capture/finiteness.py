@@ -66,7 +66,7 @@ class Finiteness:
         watch = current.watch = Watch()
         totals = [total_of(output) for output in current.outputs if isinstance(output, Tensor)]
         values = [total.item() for total in totals if total is not None]
-        if values and not self._session.clock.backward_depth:
+        if values and not current.nested:
             self._session.series.note_loss(values[0], current)
         if self._settled:
             return
@@ -96,7 +96,12 @@ class Finiteness:
         watch = current.watch
         if watch is None:
             return
-        pairs = [(leaf, values) for leaf, one in gradients if (values := _values_of(leaf, one)) is not None]
+        stored = current.call.kind == "backward"  # what `autograd.grad` returns may be batched
+        pairs = [
+            (leaf, values)
+            for leaf, one in gradients
+            if (values := _values_of(leaf if stored else None, one)) is not None
+        ]
         spoiled: list[Leaf | None] = []
         norms = {}
         for (leaf, values), norm in zip(pairs, internals.norms([values for _, values in pairs]), strict=True):

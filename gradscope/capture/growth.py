@@ -72,7 +72,9 @@ class Growth:
     def after_iteration(self) -> tuple[int, int]:
         """The live nodes, and about how many bytes they hold."""
         nodes = size = 0
-        survey = False
+        survey, threads = False, len(self._session.trainers)
+        # Each thread has a graph or two of its own, and the iteration may have seen only a part of one made.
+        passes = (SHORTEST_GROWTH - 1) * (4 * threads if threads > 1 else 1)
         for site, trend in list(self._active.items()):
             intact = site.intact_nodes()
             live, made = intact + site.spent_nodes(), site.made - trend.made
@@ -80,7 +82,7 @@ class Growth:
             size += intact * site.bytes_per_node
             if live > trend.live:
                 trend.rising, trend.level = trend.rising + 1, 0
-                if trend.rising >= SHORTEST_GROWTH and live >= (SHORTEST_GROWTH - 1) * made:
+                if trend.rising >= SHORTEST_GROWTH and live >= passes * max(made, 1):
                     pile = self._note_pile(site, trend, live)
                     survey |= not pile.iterations or trend.rising == 4 * SHORTEST_GROWTH > pile.iterations
                     pile.iterations, pile.bounded = max(pile.iterations, trend.rising), False
@@ -112,7 +114,7 @@ class Growth:
 
     def _note_pile(self, site: Site, trend: Trend, live: int) -> Pile:
         if trend.pile is None:
-            trend.pile = Pile(site.id, iteration=self._session.clock.iteration)
+            trend.pile = Pile(site.id, iteration=self._session.clock.iteration - max(trend.rising - 1, 0))
         if live >= trend.pile.peak:
             trend.pile.peak, trend.pile.spent = live, site.spent_nodes()
         return trend.pile

@@ -22,6 +22,9 @@ OUTPUT_GRAPH_MODULE = "torch._dynamo.output_graph"
 GRAD_MODE_SWITCH = "_set_grad_enabled"
 COMPILED_NODE = "CompiledFunctionBackward"
 SAVED_HOOKS_PUSH = "_push_saved_tensors_default_hooks"
+COMPILER_MODULE, COMPILED_ORIGINAL = "torch._dynamo", "_orig_mod"
+TENSOR_MODULE, STATE_LOADER, PROFILER_BRACKETS = "torch._tensor", "_load_from_state_dict", "_record_function"
+_DEVICE_MODULE = "torch.utils._device"
 
 _C: Any = torch._C
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
@@ -222,8 +225,17 @@ def set_function_modes(modes: list[Any]) -> None:
 
 def is_device_mode(mode: object) -> bool:
     """torch insists that the mode behind `set_default_device` is the lowest."""
-    module = sys.modules.get("torch.utils._device")
+    module = sys.modules.get(_DEVICE_MODULE)
     return module is not None and isinstance(mode, module.DeviceContext)
+
+
+def runs_device_mode(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == _DEVICE_MODULE
+
+
+def distributed_rank() -> int | None:
+    distributed = torch.distributed
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
 
 
 def members(module: torch.nn.Module) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from gradscope.capture.session import Session
 
 PLAIN_LEAVES_PER_SITE = 64
+SEARCHED_SIBLINGS = 64
 
 
 class Leaf:
@@ -45,7 +47,7 @@ class Leaf:
 class Leaves:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._by_birth: dict[object, list[Leaf]] = {}
+        self._by_birth: dict[object, deque[Leaf]] = {}
         self._unnamed: list[Leaf] = []
         self._unmoved: set[Leaf] = set()
         self._placed: set[int] = set()
@@ -67,6 +69,8 @@ class Leaves:
             facts = leaf.facts
             facts.model = place.model
             facts.name, facts.unregistered, facts.in_library = place.name, place.unregistered, place.in_library
+        elif place.model != leaf.facts.model and not place.provisional:
+            leaf.facts.other_name = place.name
 
     def note_use(self, tensor: Tensor, site: Site) -> None:
         leaf = self.of(tensor)
@@ -112,8 +116,8 @@ class Leaves:
         session = self._session
         declared = isinstance(tensor, Parameter)
         shape = () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(map(int, tensor.shape))
-        siblings = self._by_birth.setdefault((value.site, shape if declared else None), [])
-        leaf = next((old for old in siblings[:PLAIN_LEAVES_PER_SITE] if old.value.ref() is None), None)
+        siblings = self._by_birth.setdefault((value.site, shape if declared else None), deque())
+        leaf = _vacant(siblings)
         if leaf is None and not declared and len(siblings) >= PLAIN_LEAVES_PER_SITE:
             leaf = siblings[-1]
         if leaf is not None:
@@ -158,6 +162,15 @@ class Leaves:
                     value.marks = session.marks.cut("parameter", "nn.Parameter", site, [data])
                 elif source := session.values.get(data):
                     value.marks = source.marks
+
+
+def _vacant(siblings: deque[Leaf]) -> Leaf | None:
+    """One whose tensor is gone. Each search goes on where the last one ended, so that all get their turn."""
+    for _ in range(min(len(siblings), SEARCHED_SIBLINGS)):
+        siblings.rotate(-1)
+        if siblings[-1].value.ref() is None:
+            return siblings[-1]
+    return None
 
 
 def _fingerprint(tensor: Tensor) -> str:

@@ -106,7 +106,7 @@ class Naming:
                 for key, part in members.items():
                     if part is not None and id(part) not in seen:
                         seen.add(id(part))
-                        name = place.name if key == "_orig_mod" else f"{place.name}.{key}"
+                        name = place.name if key == internals.COMPILED_ORIGINAL else f"{place.name}.{key}"
                         contents.append((part, replace(place, name=name)))
                 for suffix, part in parts_of(module):
                     if suffix[1:] not in members:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradscope.capture.internals import GRAD_MODE_SWITCH
+from gradscope.capture.internals import GRAD_MODE_SWITCH, PROFILER_BRACKETS, TENSOR_MODULE
 from gradscope.record.facts import MarkKind
 
 
@@ -69,7 +69,7 @@ class Operation:
 
 def classify(function: Callable[..., Any]) -> Operation:
     name = str(getattr(function, "__name__", type(function).__name__)).partition(".")[0]
-    inert = name in _INERT or name.startswith("_record_function")  # the profiler's brackets around each step
+    inert = name in _INERT or name.startswith(PROFILER_BRACKETS)  # the profiler's brackets around each step
     if name in ("__get__", "__set__", "__delete__"):
         attribute = str(getattr(getattr(function, "__self__", None), "__name__", ""))
         inert = attribute not in (_COMPUTED_ATTRIBUTES if name == "__get__" else _WATCHED_SETTERS)
@@ -94,7 +94,7 @@ def classify(function: Callable[..., Any]) -> Operation:
 
 def _is_foreign(function: Callable[..., Any]) -> bool:
     if type(function) is FunctionType:
-        return function.__module__ not in ("torch.nn.functional", "torch.functional", "torch._tensor")
+        return function.__module__ not in ("torch.nn.functional", "torch.functional", TENSOR_MODULE)
     return type(function).__name__.startswith("OpOverload")
 
 

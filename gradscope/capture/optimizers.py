@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
+from threading import get_ident
+from types import FrameType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -25,14 +27,14 @@ if TYPE_CHECKING:
     from gradscope.capture.session import Session
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_FUNCTIONS = (FunctionType, MethodType, functools.partial)
 
 
 class Stepping(NamedTuple):
-    """The parameters that have a gradient as a step begins."""
+    """The parameters that have a gradient as a step begins. No tensor is held, since the step may raise."""
 
     leaves: list[Leaf]
-    tensors: list[Tensor]
-    versions: list[int]
+    versions: dict[int, int]  # by the tensors' ids
 
 
 @dataclass
@@ -126,18 +128,22 @@ class Optimizers:
         if torch.compiler.is_compiling():
             return None
         session = self._session
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        session.trainers.add(get_ident())
+        closure = session.guarded(_closure_of, optimizer, args, kwargs)
         tracked = session.guarded(self._count_step, optimizer)
         session.announce_iterations()
         if tracked is None:
             return None
-        tracked.noted = not callable(closure)
+        tracked.noted = closure is None
         if tracked.noted:
             session.guarded(self._note_step, optimizer, tracked)
         session.thread.stepping = tracked.id
-        if str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim."):
+        if is_torch := str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim."):
             session.presence.leave("step")  # torch's own steps hold no surprise, and many operations
-        return None if tracked.noted else self._with_closure(args, kwargs, closure, tracked)
+        # Another step may ask more of a callable object than to be called.
+        if closure is not None and (is_torch or isinstance(closure, _FUNCTIONS)):
+            return self._with_closure(args, kwargs, closure, tracked)
+        return None
 
     def _with_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any], closure: Any, tracked: Tracked) -> Arguments:
         session = self._session
@@ -147,9 +153,7 @@ class Optimizers:
             session.thread.stepping = None
             loss = closure(*inner_args, **inner_kwargs)
             session.thread.stepping = tracked.id
-            for leaf in session.gradients.pending:  # a step may call its closure many times, as LBFGS does
-                if tracked.site is not None and tracked.id in leaf.facts.optimizers:
-                    session.histories.note(leaf, "read", tracked.site)
+            session.guarded(self._note_reading, tracked)
             if was_away:
                 session.presence.leave("step")
             return loss
@@ -157,6 +161,12 @@ class Optimizers:
         if "closure" in kwargs:
             return args, {**kwargs, "closure": observed_closure}
         return (args[0], observed_closure, *args[2:]), kwargs
+
+    def _note_reading(self, tracked: Tracked) -> None:
+        """A step may call its closure many times, as LBFGS does."""
+        if tracked.site is not None:
+            filled = [leaf for leaf in list(self._session.gradients.pending) if tracked.id in leaf.facts.optimizers]
+            self._session.histories.note_all(filled, "read", tracked.site)
 
     def _count_step(self, optimizer: Optimizer) -> Tracked:
         session, clock = self._session, self._session.clock
@@ -178,7 +188,7 @@ class Optimizers:
         assert site is not None
         tracked.facts.steps += 1
         parameters = _parameters(optimizer)
-        leaves, tensors = [], []
+        leaves, versions = [], {}
         with internals.unobserved():
             members = self._members(parameters, tracked)
             for leaf, tensor in zip(members, parameters, strict=True):
@@ -191,8 +201,8 @@ class Optimizers:
                     leaf.facts.gradients += 1  # filled where we do not see, as FSDP does
                     histories.note(leaf, "assign", session.sites.unknown)
                 leaves.append(leaf)
-                tensors.append(tensor)
-            tracked.stepping = Stepping(leaves, tensors, list(map(internals.version_of, tensors)))
+                versions[id(tensor)] = internals.version_of(tensor)
+            tracked.stepping = Stepping(leaves, versions)
         fresh = [leaf for leaf in leaves if leaf.trail.filled]
         histories.note_all(fresh, "step", site, tracked.id)
         if fresh and (others := session.gradients.pending.difference(members)):
@@ -216,9 +226,11 @@ class Optimizers:
         session.clock.order += 1
         stepping, tracked.stepping, tracked.site = tracked.stepping, None, None
         if stepping is not None and stepping.leaves:
-            earlier = stepping.versions if tracked.noted else [None] * len(stepping.versions)
+            versions = stepping.versions
+            tensors = [tensor for tensor in _parameters(optimizer) if id(tensor) in versions]
+            earlier = [versions[id(tensor)] if tracked.noted else None for tensor in tensors]
             with internals.unobserved():
-                session.writes.by_step(site, tracked.id, stepping.tensors, earlier)
+                session.writes.by_step(site, tracked.id, tensors, earlier)
             order = session.gradients.last_update = session.clock.order
             for leaf in stepping.leaves:
                 leaf.updated = order
@@ -228,6 +240,16 @@ class Optimizers:
             session.clock.may_close(site)
         if tracked.facts.steps <= 2:
             session.leaves.check_movement()
+
+
+def _closure_of(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure) or isinstance(closure, torch.nn.Module):
+        return None
+    if "closure" in kwargs:
+        return closure
+    given = inspect.signature(type(optimizer).step).bind_partial(*args).arguments
+    return closure if "closure" in given or any(type(one) is tuple for one in given.values()) else None
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.compiler import is_compiling
 from gradscope.capture import internals
 from gradscope.capture.internals import count_modes, mode_at, pop_mode, push_mode
 from gradscope.capture.tracebacks import DETOUR
+from gradscope.capture.usercode import frames_from
 
 if TYPE_CHECKING:
     from gradscope.capture.observer import Observer
@@ -26,10 +28,13 @@ class Presence:
     def __init__(self, session: Session, observer: Observer) -> None:
         self._session = session
         self._observer = observer
+        self._threads: set[int] = set()  # those beside the first that have the observer
 
     def install(self) -> None:
         patches = self._session.patches
+        patches.on_undo(lambda: self._stay_for_threads(check))
         patches.wrap(torch.overrides, "has_torch_function", self._override_check, "inference fast paths are off")
+        check = torch.overrides.has_torch_function
         patches.wrap(torch.nn.functional, DETOUR, self._handover, "tracing is slower")
         patches.wrap(threading.Thread, internals.THREAD_START, self._thread_starter, "threads are only partly seen")
         self._add()
@@ -47,11 +52,23 @@ class Presence:
         self._add()
         return True
 
+    def come_back_within(self, frame: FrameType | None, reason: str) -> None:
+        """From inside an operation, where torch may have lifted a mode that must stay the lowest."""
+        if self._session.thread.away == reason and not any(map(internals.runs_device_mode, frames_from(frame))):
+            self.come_back(reason)
+            if reason == "new thread":
+                self._threads.add(threading.get_ident())
+
     def enter_backward(self, wanted: bool) -> Callable[[], object] | None:
         """torch takes a mode off while the mode handles a call, and `backward` is such a call. Returns the undoing."""
         if wanted and self._session.thread.away is None:
             return self._remove if self._add() else None
         return self._add if self._remove() else None
+
+    def _stay_for_threads(self, check: Callable[[Any], bool]) -> None:
+        """Only a thread itself can drop the observer. The check does that, before the observer could matter."""
+        if self._threads - {threading.get_ident()}:
+            torch.overrides.has_torch_function = check  # type: ignore[assignment]
 
     def _add(self) -> bool:
         if not self._session.active:
@@ -125,5 +142,6 @@ class Presence:
             finally:
                 if self._session.thread.away != "new thread":
                     self._remove()
+                    self._threads.discard(threading.get_ident())
 
         return start

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-import torch
-
+from gradscope.capture import internals
 from gradscope.capture.archive import Archive
 from gradscope.capture.checkpoints import Checkpoints
 from gradscope.capture.clock import Clock
@@ -58,6 +57,7 @@ class Session:
         self.stepped_at = 0  # the nodes made when an iteration was last ended by hand
         self.input_sizes = 0  # of the constants since the last backward call; tells graphs of one form apart
         self.saved_hooks_used = False
+        self.trainers: set[int] = set()  # the threads that have called backward or stepped
         self.record = Record()
         self.thread = ThreadState()
         self.clock = Clock()
@@ -102,9 +102,8 @@ class Session:
             self.record.limits.append(message)
 
     def is_distributed(self) -> bool:
-        distributed = torch.distributed
-        if self.record.process.rank is None and distributed.is_available() and distributed.is_initialized():
-            self.record.process.rank = distributed.get_rank()
+        if self.record.process.rank is None:
+            self.record.process.rank = internals.distributed_rank()
         return self.record.process.rank is not None
 
     def unobserved_site(self, frame: FrameType | None) -> Site:
@@ -117,14 +116,18 @@ class Session:
         # A step that raised never reaches the hook that would bring the observer back.
         if "optimizer" not in site.stack.within:
             self.thread.stepping = None
-            self.presence.come_back("step")
-        self.presence.come_back("new thread")
+            self.presence.come_back_within(frame, "step")
+        self.presence.come_back_within(frame, "new thread")
         self.growth.watch(site)
         return site
 
     def announce_iterations(self) -> None:
         """Tell of the iterations that are over, and close them. The callback may end the script from here."""
         clock = self.clock
+        if not (clock.by_hand or threading.get_ident() in self.trainers):  # ending this thread would not end the loop
+            while clock.iteration in clock.unannounced and self.active:
+                self.guarded(self._close_iteration)
+            return
         while clock.unannounced and not clock.backward_depth:
             iteration = clock.unannounced.pop(0)
             if self._on_iteration is not None:

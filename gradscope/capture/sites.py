@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, SimpleNamespace
@@ -20,6 +21,7 @@ Position = tuple[int, int, int | None, int | None]
 Relay = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _relay: Relay = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 - it must fit on one line
+_WARNING_GLOBALS = ("__name__", "__warningregistry__")
 _CHECKPOINT = "torch.utils.checkpoint"
 _CONTEXTS: dict[tuple[str, str | None], Context] = {
     (_CHECKPOINT, None): "checkpoint",
@@ -31,16 +33,17 @@ _CONTEXTS: dict[tuple[str, str | None], Context] = {
     ("torch.amp.grad_scaler", None): "scaler",
     ("torch.nn.utils.clip_grad", None): "clipping",
     ("copy", "deepcopy"): "copying",
-    ("torch.nn.modules.module", "_load_from_state_dict"): "loading",
+    ("torch.nn.modules.module", internals.STATE_LOADER): "loading",
 }
 
 
 class Site:
     """One call stack, with counts of the nodes that it made."""
 
-    def __init__(self, stack_id: StackId, stack: Stack) -> None:
+    def __init__(self, stack_id: StackId, stack: Stack, sources: dict[str, str]) -> None:
         self.id = stack_id
         self.stack = stack
+        self.sources = sources  # of its trace, which a graph can outlive
         self.direct = bool(stack.frames) and not stack.library  # the user's own line made the call
         self.path: list[tuple[int, Position, int]] = []  # every frame's code, position and offset, outermost first
         self.relay = _relay
@@ -70,9 +73,11 @@ class Sites:
         self._stack_ids: dict[Stack, StackId] = {}
         self._by_positions: dict[object, Site] = {}
         self._codes: dict[int, tuple[CodeType, list[Any]]] = {}  # held, so that their ids stay theirs
+        self._relay_scopes: dict[str, dict[str, Any]] = {}
+        self._adopted: dict[Site, Site] = {}
         self.calls = CallTree()
         self.stacks: list[Stack] = []
-        self.unknown = Site(self.intern(Stack()), Stack())
+        self.unknown = Site(self.intern(Stack()), Stack(), user.sources)
 
     def intern(self, stack: Stack) -> StackId:
         found = self._stack_ids.setdefault(stack, len(self.stacks))
@@ -84,12 +89,20 @@ class Sites:
         if frame is None:
             return self.unknown
         call: Any = frame.f_trace
-        if type(call) is not Call or call.tree is not self.calls:
+        if type(call) is not Call or call.root is not self.calls.root:
             call = self.calls.enter(frame)
         site: Site | None = call.sites.get(frame.f_lasti)
         if site is None:
             site = call.sites[frame.f_lasti] = self._describe(frame, call.module and call.module())
         return site
+
+    def adopt(self, old: Site) -> Site:
+        """This trace's twin of an earlier trace's site."""
+        if old not in self._adopted:
+            for span in old.stack.frames:
+                self._user.sources.setdefault(span.file, old.sources.get(span.file, ""))
+            self._adopted[old] = Site(self.intern(old.stack), old.stack, self._user.sources)
+        return self._adopted[old]
 
     def of_positions(self, frames: list[tuple[FrameType, int]]) -> StackId:
         """The stack of frames that have moved on, such as those of a traceback; outermost first."""
@@ -109,9 +122,9 @@ class Sites:
         site = self._by_positions.get(key)
         if site is None:
             stack = self._stack(frames, name)
-            site = self._by_positions[key] = Site(self.intern(stack), stack)
+            site = self._by_positions[key] = Site(self.intern(stack), stack, self._user.sources)
             site.path = path
-            site.relay = _relay_from(frames[0]) if frames else _relay
+            site.relay = _relay_from(frames[0], self._relay_scopes) if frames else _relay
             site.checkpoint = self._split_at_checkpoint(frames, name) if "checkpoint" in stack.within else None
         return site
 
@@ -186,14 +199,21 @@ def _without_detours(frames: list[FrameType]) -> list[FrameType]:
         if not (skip or detour or is_own(frame.f_code)):
             kept.append(frame)
         skip = detour
-    while len(kept) > 1 and (_home(kept[0]) == "torch._tensor" or kept[0].f_code.co_name == "__torch_function__"):
+    while len(kept) > 1 and (
+        _home(kept[0]) == internals.TENSOR_MODULE or kept[0].f_code.co_name == "__torch_function__"
+    ):
         del kept[0]
     return kept
 
 
-def _relay_from(caller: FrameType) -> Relay:
-    """A function that stands at the caller's line, so that torch's warnings name that line and not ours."""
-    code = _relay.__code__.replace(
-        co_filename=caller.f_code.co_filename, co_firstlineno=caller.f_lineno or 1, co_name=RELAY_NAME
-    )
-    return FunctionType(code, caller.f_globals)
+def _relay_from(caller: FrameType, scopes: dict[str, dict[str, Any]]) -> Relay:
+    """A function that stands at the caller's line, so that torch's warnings name that line and not ours.
+
+    It must not hold the caller's globals: they hold nodes, which hold it, in a cycle that the collector cannot see.
+    """
+    file = caller.f_code.co_filename
+    if file not in scopes:
+        copied = {name: caller.f_globals[name] for name in _WARNING_GLOBALS if name in caller.f_globals}
+        scopes[file] = {"__builtins__": builtins, **copied}
+    code = _relay.__code__.replace(co_filename=file, co_firstlineno=caller.f_lineno or 1, co_name=RELAY_NAME)
+    return FunctionType(code, scopes[file])

@@ -43,6 +43,7 @@ def graph_of(session: Session, nodes: list[AutogradNode], roots: list[AutogradNo
         saved = _saved_by(session, node, counted)
         plain.saved = shared.setdefault(saved, saved)
         if stamp := stamp_of(node):
+            session.anomaly.own(stamp)
             plain.stack, plain.order, plain.visits = stamp.site.id, stamp.order, stamp.visits
             plain.age = max(iteration - stamp.moment.iteration, 0)
             if stamp.marks:

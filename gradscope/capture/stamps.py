@@ -98,6 +98,16 @@ class Anomaly:
         self._session.growth.watch(site)
         return stamp
 
+    def own(self, stamp: Stamp) -> Stamp:
+        """A node from an earlier trace refers to that trace's tables. Here it counts as made before the first pass."""
+        session = self._session
+        if stamp.site.sources is not session.user.sources:
+            site = stamp.site = session.sites.adopt(stamp.site)
+            site.made += 1
+            stamp.freed = stamp.freed and (session.sites.adopt(stamp.freed[0]), 0)
+            stamp.token, stamp.marks, stamp.moment = site.spent if stamp.freed else site.intact, 0, Moment(0)
+        return stamp
+
     def _setter(self, _original: object) -> Callable[..., None]:
         def set_anomaly_enabled(enabled: bool, check_nan: bool = True) -> None:
             _set_anomaly(enabled, check_nan)  # it checks the arguments

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
 import os
 from types import CodeType, TracebackType
+from typing import Any
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 RELAY_NAME = "<gradscope relay>"
 DETOUR = "handle_torch_function"
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
 def is_own(code: CodeType) -> bool:
@@ -17,7 +20,8 @@ def is_own(code: CodeType) -> bool:
 def exception_chain(error: BaseException) -> list[BaseException]:
     chain = [error]
     for link in chain:
-        related = (link.__cause__, link.__context__, *getattr(link, "exceptions", ()))
+        members = link.exceptions if isinstance(link, _GROUP) else ()
+        related = (link.__cause__, link.__context__, *members)
         chain += [one for one in related if isinstance(one, BaseException) and all(one is not old for old in chain)]
     return chain
 
@@ -35,6 +39,8 @@ def hide_own_frames(error: BaseException) -> None:
         kept: list[TracebackType] = []
         for entry in entries_of(link):
             code = entry.tb_frame.f_code
+            if code.co_name == DETOUR and kept and is_own(kept[-1].tb_frame.f_code):
+                kept.pop()  # our way to the mode fell back on torch's
             # A function that hands itself to our mode is entered twice.
             if len(kept) > 1 and kept[-1].tb_frame.f_code.co_name == DETOUR and kept[-2].tb_frame.f_code is code:
                 del kept[-2:]
@@ -44,4 +50,4 @@ def hide_own_frames(error: BaseException) -> None:
         for entry in [one for one in reversed(kept) if not is_own(one.tb_frame.f_code)]:
             entry.tb_next = following
             following = entry
-        link.__traceback__ = following
+        BaseException.with_traceback(link, following)  # the exception's class may refuse assignments

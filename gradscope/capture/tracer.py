@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from gradscope.capture import internals
+from gradscope.capture.clock import Clock
 from gradscope.capture.compiler import Compiler
 from gradscope.capture.engine import Engine
 from gradscope.capture.optimizers import Optimizers
@@ -50,6 +51,7 @@ class Tracer:
         session.active = False
         session.patches.undo()
         session.sites.calls.leave()
+        Clock.resume_at = max(Clock.resume_at, session.clock.order)
         Tracer.attached[:] = [tracer for tracer in Tracer.attached if tracer is not self]
 
     def abandon(self) -> None:

@@ -19,6 +19,7 @@ from gradscope.record.facts import Name
 
 MOST_OBJECTS = 20_000
 MOST_ITEMS = 64  # from each end of a container
+MOST_ALIASES = 12
 DEEPEST = 8
 _OPAQUE = (str, bytes, int, float, complex, type(None), type, ModuleType, range, FrameType)
 _MODULE_BOOKKEEPING = frozenset(vars(Module()))
@@ -61,7 +62,7 @@ def names_of(targets: Iterable[object], frames: list[FrameType]) -> dict[int, tu
     """The names of each target, by its id."""
     names: dict[int, tuple[Name, ...]] = {id(target): () for target in targets}
     for name, value in reachable(frames):
-        if id(value) in names and len(names[id(value)]) < 12:
+        if id(value) in names and len(names[id(value)]) < MOST_ALIASES:
             names[id(value)] += (name,)
     return names
 

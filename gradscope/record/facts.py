@@ -77,7 +77,7 @@ class Pile(Struct, omit_defaults=True):
     iterations: int = 0  # the longest run of iterations over which the pile grew
     spent: int = 0  # at the peak, how many were already freed
     bytes_per_node: int = 0
-    iteration: int = 0  # when it was first seen
+    iteration: int = 0  # when it began
     bounded: bool = False  # it stopped growing without being emptied
 
 

@@ -27,6 +27,7 @@ class Parameter(Struct, omit_defaults=True):
     model: str = ""  # the start of `name` that stands for the outermost module
     born: StackId | None = None
     born_order: int = 0  # on the clock of `Node.order`
+    other_name: str = ""  # its place in a later model that also holds it
     instances: int = 1
     declared: bool = False  # an nn.Parameter
     unregistered: str = ""  # the module attribute that holds it out of sight of `.parameters()`

@@ -1,12 +1,15 @@
 """Each way in which an observer could change a program: the traced run must print what the plain one prints."""
 
 import traceback
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch._dynamo  # its first import leaves cycles that hold the importing frames
 from programs import programs, run
 
+import gradscope
 from gradscope.capture import internals
 from gradscope.capture.dataflow import Dataflow
 from gradscope.capture.tracebacks import hide_own_frames
@@ -220,6 +223,43 @@ for _ in range(3):
     whole(x).backward()
     step()
 print(graphs, model[1][0].bias.tolist())
+=== a step is given the objects that the script gave
+class Averaging(torch.optim.SGD):
+    def step(self, model, report=None, closure=None):
+        print(type(model).__name__, report is print, getattr(closure, "calls", None))
+class Counting:
+    calls = 3
+    def __call__(self):
+        pass
+model = mlp()
+opt = Averaging(model.parameters())
+opt.step(model); opt.step(len, print); opt.step(model, closure=Counting())
+=== a step that raises keeps nothing
+import gc, weakref
+table = nn.Embedding(3, 2, sparse=True)
+opt = torch.optim.Adam(table.parameters())
+weakref.finalize(table.weight, print, "freed")
+table(torch.tensor([1])).sum().backward()
+try:
+    opt.step()
+except RuntimeError:
+    pass
+del table, opt
+gc.collect()
+print("end")
+=== a default device in a thread
+import threading
+def work():
+    torch.set_default_device("cpu")
+    mlp()(x).sum().backward()
+    torch.set_default_device(None)
+    print(mlp()(x).shape)
+thread = threading.Thread(target=work)
+thread.start(); thread.join()
+=== batched gradients after a plain backward call
+model = mlp()
+model(x).sum().backward()
+print(torch.autograd.grad(model(x).sum(1), model[0].weight, torch.eye(6), is_grads_batched=True)[0].tolist())
 === a debugger can step out of a call
 import bdb, sys
 class Lines(bdb.Bdb):
@@ -249,7 +289,17 @@ def test_same_output(body, _expected):
 
 
 @pytest.mark.parametrize(
-    "body", ["F.relu(mlp(4)(x) @ x)", "F.nll_loss(x, y)", "F.layer_norm(x, (5,))", "mlp()(x).backward()", "x.size(9)"]
+    "body",
+    [
+        "F.relu(mlp(4)(x) @ x)",
+        "F.nll_loss(x, y)",
+        "F.cross_entropy(x, [0, 1])",
+        "F.layer_norm(x, (5,))",
+        "mlp()(x).backward()",
+        "x.size(9)",
+        "raise type('Batch', (Exception,), {'exceptions': None})",
+        "import dataclasses; raise dataclasses.make_dataclass('Frozen', [], bases=(Exception,), frozen=True)",
+    ],
 )
 def test_same_traceback(body):
     def frames(result):
@@ -257,6 +307,22 @@ def test_same_traceback(body):
         return [(frame.name, frame.lineno) for frame in traceback.extract_tb(result.error.__traceback__)[1:]]
 
     assert frames(run(body)) == frames(run(body, traced=False))
+
+
+def test_a_thread_that_outlives_the_trace_computes_as_before(monkeypatch):
+    monkeypatch.setattr(torch.overrides, "has_torch_function", torch.overrides.has_torch_function)
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    batch, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[2], [4]])
+
+    @torch.no_grad()
+    def infer():
+        return encoder(batch, src_key_padding_mask=padding).tolist()
+
+    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with gradscope.watch():
+            pool.submit(lambda: encoder(batch).sum().backward()).result()
+        assert pool.submit(infer).result() == infer()
 
 
 def test_torch_is_as_it_was():

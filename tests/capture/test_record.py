@@ -2,8 +2,9 @@
 
 import msgspec
 import pytest
-from programs import assert_explained, programs, run
+from programs import assert_explained, assert_quiet, programs, run
 
+from gradscope.capture import calltree
 from gradscope.capture.options import TraceOptions
 from gradscope.record.references import check_references
 
@@ -135,6 +136,25 @@ def test_a_fault_in_a_thread_is_explained():
     assert_explained(result, "modified-inplace", "h")
 
 
+@pytest.mark.parametrize("model", ["mlp()", "shared"])
+def test_threads_that_train_side_by_side_are_quiet(model):
+    result = run(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        shared = mlp()
+        def train(model):
+            opt = sgd(model)
+            for _ in range(100):
+                loss = F.mse_loss(model(x), y)
+                if model is shared:
+                    loss.backward()
+                else:
+                    opt.zero_grad(); loss.backward(); opt.step()
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(train, [{model} for _ in range(6)]))
+    """)
+    assert_quiet(result)
+
+
 def test_the_observer_returns_after_a_step_that_raised():
     result = run("""
         table = nn.Embedding(3, 2, sparse=True)
@@ -161,3 +181,38 @@ def test_a_long_run_keeps_its_first_and_last_iterations_and_little_else():
     short, long = (run(loop.format(count), options=TraceOptions(keep_iterations=(77,))).record for count in (390, 1560))
     assert [call.iteration for call in long.backwards] == [1, 2, 3, 77, 1559, 1560]
     assert len(msgspec.json.encode(long)) < 1.3 * len(msgspec.json.encode(short))
+
+
+REPEATED = """
+=== copies of a model with many weights of one shape
+model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(70)))
+for _ in range(3 * COUNT):
+    twin = copy.deepcopy(model)
+    twin(x).sum().backward()
+=== caught errors whose messages vary
+model = mlp()
+for step in range(40 * COUNT):
+    try:
+        model(torch.ones(step + 2, 4)).backward(torch.ones(1))
+    except RuntimeError:
+        pass
+"""
+
+
+@pytest.mark.parametrize(("body", "_expected"), list(programs(REPEATED)))
+def test_the_tables_stop_growing(body, _expected):
+    short, long = (run(body.replace("COUNT", count)).record for count in "24")
+    check_references(long)
+    assert (len(long.parameters), len(long.graphs)) == (len(short.parameters), len(short.graphs))
+
+
+def test_places_stay_right_when_the_call_tree_starts_anew(monkeypatch):
+    monkeypatch.setattr(calltree, "MOST_CALLS", 10)
+    result = run("""
+        for step in range(20):
+            h = mlp()(x).exp()
+            if step == 19:
+                h += 1  # cause
+            h.sum().backward()
+    """)
+    assert_explained(result, "modified-inplace", "h")

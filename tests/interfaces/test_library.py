@@ -93,6 +93,18 @@ def test_draw_leaves_the_graph_usable(tmp_path):
     assert weight.grad is not None
 
 
+def test_a_graph_from_an_earlier_block_is_drawn_and_explained():
+    weight = torch.ones(2, requires_grad=True)
+    with gradscope.watch():
+        hidden = weight.tanh()
+        hidden.sum().backward()
+    assert "test_library.py" in str(gradscope.draw(hidden))
+    with pytest.raises(RuntimeError), gradscope.watch() as run:
+        hidden.exp().sum().backward()
+    assert [finding.code for finding in run.findings] == ["stale-graph"]
+    assert "weight.tanh()" in str(run)
+
+
 def test_draw_refuses_what_it_cannot_draw(tmp_path):
     with pytest.raises(TypeError, match="not float"):
         gradscope.draw(0.5)

@@ -38,6 +38,22 @@ def test_stop_on_ends_an_endless_run(project):
     assert codes(project.report()) == ["graph-growth"]
 
 
+def test_a_stop_comes_from_the_thread_that_trains_and_open_files_are_flushed(project):
+    actor = """
+from concurrent.futures import ThreadPoolExecutor
+log = open("log.txt", "w")
+log.write("unflushed")
+with ThreadPoolExecutor(1) as pool:
+    for _ in train(range(50)):
+        pool.submit(lambda: weight * 3).exception()
+print("never")
+"""
+    project.write("train.py", LEAKING_LOOP + actor)
+    traced = project.trace("--max-iterations", "3", "train.py")
+    assert (traced.returncode, traced.stdout, project.report()["iterations"]) == (0, "", 3)
+    assert (project.folder / "log.txt").read_text() == "unflushed"
+
+
 def test_sigkill_leaves_a_refreshed_record(project):
     project.write("train.py", LEAKING_LOOP + "for _ in train(range(300)): time.sleep(0.002)\nos.kill(os.getpid(), 9)")
     assert project.trace("train.py").returncode == -signal.SIGKILL

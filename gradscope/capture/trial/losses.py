@@ -21,7 +21,7 @@ def note_losses(folder: str) -> None:
         def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
             if not Tracer.attached or running or internals.is_compiling() or internals.is_transformed():
                 return original(outputs, *args, **kwargs)
-            rank = torch.distributed.get_rank() if _is_distributed() else 0
+            rank = internals.distributed_rank() or 0
             with open(os.path.join(folder, str(rank)), "a", encoding="ascii") as file:
                 file.write(f"{Tracer.attached[-1].iterations} {_total(outputs)!r}\n")
             running.append(None)
@@ -35,10 +35,6 @@ def note_losses(folder: str) -> None:
     for owner in (torch.autograd, torch.autograd.graph):
         if hasattr(owner, internals.ENGINE_SEAM):
             setattr(owner, internals.ENGINE_SEAM, noting(getattr(owner, internals.ENGINE_SEAM)))
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _total(outputs: Any) -> float:
