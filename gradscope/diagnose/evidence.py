@@ -129,7 +129,7 @@ class Evidence:
             prefix
             for index, one in enumerate(self.record.parameters)
             if index not in chosen
-            for prefix in _prefixes(one.name)
+            for prefix in (*_prefixes(one.name), *_prefixes(one.other_name))
         }
         names = [self.parameter_name(index) for index in sorted(chosen)]
         models = [

@@ -260,6 +260,12 @@ x.requires_grad_()
 opt = torch.optim.Adam([x])
 for _ in range(6):
     opt.zero_grad(); model(x).sum().backward(); opt.step()
+=== steps that only plot a schedule
+model = mlp()
+opt, schedule = (opt := sgd(model)), torch.optim.lr_scheduler.StepLR(opt, 2)
+model(x)
+for _ in range(6):
+    opt.step(); schedule.step()
 === collocation points that require grad
 model = mlp()
 opt = sgd(model)

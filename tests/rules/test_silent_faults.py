@@ -276,6 +276,30 @@ layers, h = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), x.requires_grad_()
 for layer in layers:
     h = checkpoint(lambda t: layer(t).tanh(), h, use_reentrant=False)  # cause
 h.sum().backward()
+=== backward without parentheses | grad-lifecycle | opt | loss.backward()
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    opt.zero_grad(); loss = model(x).sum()
+    loss.backward  # cause
+    opt.step()
+=== no backward call | grad-lifecycle | model | backward
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    opt.zero_grad(); loss = model(x).sum()
+    opt.step()  # cause
+=== a later training is not blamed for an earlier one | not-optimized | model
+def train():
+    for _ in range(4):
+        opt.zero_grad(); model(x).sum().backward(); opt.step()
+model = mlp()
+opt = torch.optim.SGD(model[0].parameters())  # cause
+train()
+earlier = model, opt
+model = mlp()
+opt = sgd(model)
+train()
 """
 
 
@@ -283,6 +307,25 @@ h.sum().backward()
 @pytest.mark.parametrize(("body", "expected"), list(programs(FAULTS)))
 def test_silent_fault(body, expected):
     assert_explained(run(body), *expected)
+
+
+def test_a_part_that_was_named_before_its_model_does_not_widen_the_blame():
+    result = run("""
+        class Net(nn.Module):
+            def __init__(self, backbone):
+                super().__init__()
+                self.backbone = backbone
+                self.aux = nn.Linear(4, 1)  # cause
+            def forward(self, t):
+                return self.backbone(t)
+        backbone = mlp()
+        backbone(x)
+        net = Net(backbone)
+        opt = sgd(net)
+        for _ in range(4):
+            opt.zero_grad(); net(x).sum().backward(); opt.step()
+    """)
+    assert "`net.aux`" in assert_explained(result, "unused-parameter").title
 
 
 def test_growth_tells_activations_from_spent_nodes():
@@ -295,4 +338,5 @@ def test_growth_tells_activations_from_spent_nodes():
             kept.append({})
     """
     assert "no activations" in run(loop.format("loss")).alarms[0].notes[0]
+    assert run(loop.format("loss")).alarms[0].iteration == 1
     assert "of saved tensors" in run(loop.format("model(x)")).alarms[0].notes[0]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed
+from gradscope.diagnose.source import span_of
+from gradscope.diagnose.starvation import starved
 from gradscope.diagnose.uses import any_use
 from gradscope.findings import Finding, Severity
 from gradscope.record.facts import CallSummary
@@ -29,6 +32,40 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     for call in evidence.record.calls:
         if call.first.kind == "backward" and (finding := _wasted(evidence, call)):
             yield finding
+    if not (evidence.record.calls or evidence.record.limits) and (finding := _no_backward(evidence)):
+        yield finding
+
+
+def _no_backward(evidence: Evidence) -> Finding | None:
+    """A loop builds graphs and steps, and nothing in the whole run computes a gradient."""
+    record, source = evidence.record, evidence.source
+    idle = {one for one in starved(evidence) if record.parameters[one].used is not None}
+    uses = {record.parameters[one].used for one in idle}
+    running = [loop for use in uses for _, loop in source.loops(evidence.stack(use).frames)]
+    for index, optimizer in enumerate(record.optimizers):
+        held = {one for one in idle if index in record.parameters[one].optimizers}
+        loops, step = source.loops(evidence.stack(optimizer.stepped).frames), evidence.span(optimizer.stepped)
+        if not (held and step and loops and loops[-1][1] in running and optimizer.empty_steps == optimizer.steps > 1):
+            continue
+        name, body = evidence.optimizer_name(index), source.function_at(step) or loops[-1][1]
+        statements = (node.value for node in ast.walk(body) if isinstance(node, ast.Expr))
+        named = next((one for one in statements if isinstance(one, ast.Attribute) and one.attr == "backward"), None)
+        stepped = evidence.site(optimizer.stepped, "this step has no gradient to apply", "stepped")
+        uncalled = evidence.site(
+            None, "without () this does nothing", "backward", None, span_of(named, step) if named else None
+        )
+        return Finding(
+            "grad-lifecycle",
+            "warning",
+            f"`{name}` steps, but backward is never called, so nothing learns",
+            uncalled or stepped,
+            some(uncalled and stepped),
+            gather(name, evidence.owners(held)[:4]),
+            f"call {ast.unparse(named) if named else 'loss.backward'}() before {name}.step()",
+            count=optimizer.steps,
+            parameters=tuple(sorted(held)),
+        )
+    return None
 
 
 def _never_cleared(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:

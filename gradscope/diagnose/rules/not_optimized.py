@@ -17,6 +17,16 @@ from gradscope.record.places import Span, StackId
 from gradscope.record.training import Parameter
 
 STEPS_TO_MOVE = 5
+_UNREGISTERED, _LATE, _LEFT_OUT = (
+    "it is not registered with its module",
+    "it was made after the optimizer",
+    "no optimizer holds it",
+)
+_OF_SEVERAL = {
+    _UNREGISTERED: "they are not registered with their module",
+    _LATE: "they were made after the optimizer",
+    _LEFT_OUT: "no optimizer holds them",
+}
 
 
 @dataclass(frozen=True)
@@ -157,7 +167,7 @@ def _reason(
             " which .parameters() does not see"
         )
         cause = evidence.site(one.born, label, "stored", None, store.span if store else None)
-        return Reason("it is not registered with its module", cause, advice, remedy="module-list" if container else "")
+        return Reason(_UNREGISTERED, cause, advice, remedy="module-list" if container else "")
     if not one.declared and not twins:
         return None  # inputs often require grad
     if one.optimizers:
@@ -170,7 +180,8 @@ def _reason(
             f"call {name}.step() after the backward call that is meant for it",
             "warning" if cleared > 1 else "note",
         )
-    holder = record.parameters[min(twins)].optimizers[0] if twins else stepping[-1]
+    current = [at for at in stepping if record.optimizers[at].born_order <= one.used_order]  # not a later training's
+    holder = record.parameters[min(twins)].optimizers[0] if twins else (current or stepping)[-1]
     optimizer, name = record.optimizers[holder], evidence.optimizer_name(holder)
     emptied = {holder, *(at for at, other in enumerate(record.optimizers) if other.empty_steps == other.steps)}
     every = frozenset(other for other in idle if emptied & set(record.parameters[other].optimizers))
@@ -181,7 +192,7 @@ def _reason(
             f"make `{name}` after the model has its final parameters; to change a weight's values,"
             " use copy_() under torch.no_grad()"
         )
-        return Reason("it was made after the optimizer", cause, advice, idle=every)
+        return Reason(_LATE, cause, advice, idle=every)
     if twins:
         cause = evidence.site(
             optimizer.born,
@@ -196,7 +207,7 @@ def _reason(
         )
     meant = one.evaluating or one.loaded or one.in_library or one.updated is not None
     return Reason(
-        "no optimizer holds it",
+        _LEFT_OUT,
         evidence.site(optimizer.born, f"`{name}` is made here, without it", "optimizer"),
         "give its parameters to an optimizer; if it is meant to stay fixed, freeze it with requires_grad_(False)",
         "note" if meant else "warning",
@@ -238,10 +249,11 @@ def _tell(evidence: Evidence, reason: Reason, parameters: set[ParameterId], opti
     graph = evidence.graph(call)
     leaves = [index for index, node in enumerate(graph.nodes) if node.parameter in parameters] if graph else []
     stepped = evidence.site(record.optimizers[optimizer].stepped, "this step does not change it", "stepped")
+    why = verb(owners, reason.why, _OF_SEVERAL.get(reason.why, reason.why))
     return Finding(
         "not-optimized",
         reason.severity,
-        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: {reason.why}",
+        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: {why}",
         reason.cause,
         some(stepped),
         gather(
