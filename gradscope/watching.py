@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -55,6 +56,8 @@ class Watching:
 
     def snapshot(self) -> Record:
         record = self._tracing.snapshot()
+        if self._stop_waiting is None and self._tracing is Tracing.current:
+            record = copy.deepcopy(record)  # the trace around this one goes on adding to its tables
         process = record.process
         process.run_id, process.directory, process.ignore = self._run_id, self._directory, self._ignore
         process.first, process.started, process.updated = True, self._started, time.time()

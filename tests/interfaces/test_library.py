@@ -69,6 +69,14 @@ def test_everything_is_restored_also_when_nested():
     assert not (weight * 2).grad_fn.metadata
 
 
+def test_a_block_that_has_ended_is_not_changed_by_the_trace_around_it():
+    with pytest.raises(RuntimeError), gradscope.watch():
+        with gradscope.watch() as inner:
+            torch.ones(1, requires_grad=True).exp().backward()
+        carry_state()
+    assert str(inner).startswith("gradscope: No problems found in 1 iteration")
+
+
 def test_step_marks_iterations():
     gradscope.step()
     weight = torch.ones(2, requires_grad=True)
