@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import difflib
-import re
+import math
 from collections import deque
+
+from msgspec import structs
 
 from gradscope.diagnose import cuts, graphs
 from gradscope.diagnose.evidence import Evidence
+from gradscope.diagnose.lookup import common_owner, parameters_named
 from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.starvation import cuts_before
-from gradscope.errors import GradscopeError
 from gradscope.findings import Answer, Report
 from gradscope.quantities import counted
 from gradscope.record.graph import ParameterId
+from gradscope.record.parameters import Origin, last_norm, origins
 
 LONGEST_PATH = 8
 _ROLES = (
@@ -25,32 +27,52 @@ _ROLES = (
 
 
 def explain_parameter(report: Report, name: str) -> list[Answer]:
-    """`name` is a parameter or a module, in full or from any dot on."""
     evidence = Evidence(report.records[0])
-    names = [evidence.parameter_name(index) for index in range(len(evidence.record.parameters))]
-    for start in ("^", r"(^|\.)"):
-        if chosen := [at for at, one in enumerate(names) if re.search(rf"{start}{re.escape(name)}($|[.\[])", one)]:
-            break
-    else:
-        known = sorted({*names, *(one.rpartition(".")[0] for one in names)} - {""})
-        nearest = difflib.get_close_matches(name, known, n=5, cutoff=0.3) or known[:5]
-        hint = f"the nearest names are {', '.join(nearest)}" if nearest else "this run saw no parameters"
-        raise GradscopeError(f"no parameter or module is called {name!r}: {hint}")
-    groups: dict[str, list[ParameterId]] = {}
-    for index in chosen:
-        groups.setdefault(_verdict(evidence, report, index), []).append(index)
+    made, crash_cuts = origins(evidence.record), _crash_cuts(evidence)
+    groups: dict[tuple[Origin | None, str], list[ParameterId]] = {}
+    for index in parameters_named(evidence, name):
+        groups.setdefault((made.get(index), _verdict(evidence, report, index, index in crash_cuts)), []).append(index)
     return [
-        Answer(
-            ", ".join(evidence.owners(group)) if len(group) > 1 else names[group[0]], verdict, _lines(evidence, group)
-        )
-        for verdict, group in groups.items()
+        Answer(_subject(evidence, group, made), verdict, _lines(evidence, group, crash_cuts.get(group[0])))
+        for (_, verdict), group in groups.items()
     ]
 
 
-def _verdict(evidence: Evidence, report: Report, index: ParameterId) -> str:
+def _crash_cuts(evidence: Evidence) -> dict[ParameterId, cuts.Cut]:
+    """Where each parameter's way ends, if the script died of a loss that has no history."""
+    found: dict[ParameterId, cuts.Cut] = {}
+    for failure in evidence.record.failures:
+        roots = [one for one in failure.operands if not one.requires_grad]
+        if failure.fatal and failure.backward is not None and roots:
+            seen = cuts.observed(evidence, roots[0].marks) + cuts.inferred(evidence, failure.stack)
+            seen = [cut for cut in seen if cut.mark.kind != "frozen"]
+            while cut := cuts.likeliest(evidence, seen):
+                seen.remove(cut)
+                found = dict.fromkeys(cut.sources, cut) | found
+    return found
+
+
+def _subject(evidence: Evidence, group: list[ParameterId], made: dict[ParameterId, Origin]) -> str:
+    names = list(dict.fromkeys(map(evidence.parameter_name, group)))
+    origin = made.get(group[0])
+    if origin is None:
+        return ", ".join(evidence.owners(group)) if len(names) > 1 else names[0]
+    # With its namesakes in view, no module's name would cover just this group.
+    alone = [
+        one if made.get(index, origin) == origin else structs.replace(one, name="", other_name="")
+        for index, one in enumerate(evidence.record.parameters)
+    ]
+    owners = Evidence(structs.replace(evidence.record, parameters=alone)).owners(group)
+    subject = ", ".join(owners) if len(owners) > 1 else common_owner(names)
+    times = f", {origin.models:,} times" if origin.models > 1 else ""
+    return f"{subject} (made at {evidence.place(origin.span)}{times})"
+
+
+def _verdict(evidence: Evidence, report: Report, index: ParameterId, cut_in_crash: bool) -> str:
     one = evidence.record.parameters[index]
     for finding in report.findings:
-        if finding.record == 0 and index in finding.parameters and not (one.moved and finding.severity == "note"):
+        named = index in finding.parameters or (cut_in_crash and finding.fatal and finding.code == "graph-cut")
+        if finding.record == 0 and named and not (one.moved and finding.severity == "note"):
             where = f" at {evidence.place(finding.cause.span)}" if finding.cause else ""
             return f"{finding.title} ({finding.code}{where})"
     if not one.trainable:
@@ -59,41 +81,72 @@ def _verdict(evidence: Evidence, report: Report, index: ParameterId) -> str:
         return "it gets no gradient" + (", and is moved by hand" if one.moved else "")
     if one.last_norm == 0:
         return "its gradient has become zero" if one.peak_norm else "its gradient is always zero"
+    if math.isnan(last_norm(one) or 0):
+        return "its last gradient was NaN or infinite"
     if one.moved:
         return "it learns"
     return "it gets a gradient and has not moved" + ("; look at the learning rate" if one.optimizers else "")
 
 
-def _lines(evidence: Evidence, group: list[ParameterId]) -> tuple[tuple[str, str], ...]:
+def _lines(evidence: Evidence, group: list[ParameterId], crash_cut: cuts.Cut | None) -> tuple[tuple[str, str], ...]:
     record = evidence.record
     facts = [record.parameters[index] for index in group]
-    lines = [("path", _path(evidence, group[0]))]
+    lines = [("path", _ending(evidence, crash_cut) if crash_cut else _path(evidence, group[0]))]
     events = [event for index in group for history in evidence.histories[index] for event in history.events]
     for topic, kinds in _ROLES:
         if places := list(dict.fromkeys(evidence.place(event.stack) for event in events if event.kind in kinds)):
             lines.append((topic, ", ".join(places)))
-    norms = [one.last_norm for one in facts if one.last_norm is not None]
-    if norms:
-        peak = max(one.peak_norm for one in facts)
-        lines.append(
-            (
-                "gradient norm",
-                f"{sum(norm**2 for norm in norms) ** 0.5:.3g} at the end; the largest of one tensor was {peak:.3g}",
-            )
-        )
-    for blockage in record.blockages if not all(norms) else ():
+    if norm := _norm(evidence, group):
+        lines.append(("gradient norm", norm))
+    for blockage in record.blockages if any(one.last_norm == 0 for one in facts) else ():
         if not set(group).isdisjoint(blockage.parameters):
             where = f"`{graphs.spoken(blockage.op)}` at {evidence.place(blockage.stack)}"
             lines.append(
                 ("zero from", f"{where} got a gradient and passed on only zeros, in iteration {blockage.iteration}")
             )
-    optimizers = sorted({optimizer for one in facts for optimizer in one.optimizers})
-    held = [f"`{evidence.optimizer_name(one)}`, {counted(record.optimizers[one].steps, 'step')}" for one in optimizers]
     by_hand = [f"updated by hand at {evidence.place(one.updated)}" for one in facts if one.updated is not None][:1]
     moved = sum(one.moved for one in facts)
-    lines.append(("optimizer", "; ".join(held + by_hand) or "none"))
+    lines.append(("optimizer", "; ".join(_optimizers(evidence, group) + by_hand) or "none"))
     lines.append(("moved", "yes" if moved == len(facts) else f"{moved} of {len(facts)} tensors" if moved else "no"))
     return tuple(lines)
+
+
+def _norm(evidence: Evidence, group: list[ParameterId]) -> str:
+    parameters = evidence.record.parameters
+    norms = {index: norm for index in group if (norm := last_norm(parameters[index])) is not None}
+    if not norms:
+        return ""
+    if spoiled := sum(map(math.isnan, norms.values())):
+        return "NaN or inf at the end" + (f", in {spoiled} of {len(group)} tensors" if len(group) > 1 else "")
+    # Of the models that one line made, only one tensor of each name counts.
+    by_name = {evidence.parameter_name(index): norms[index] for index in sorted(norms, key=norms.__getitem__)}
+    total = f"{math.hypot(*by_name.values()):.3g} at the end"
+    highest = max(norms, key=lambda index: parameters[index].peak_norm)
+    peak = parameters[highest].peak_norm
+    if not peak:
+        return "0 throughout"
+    if len(by_name) == 1:
+        return f"{total}, {peak:.3g} at its peak"
+    return f"{total}, over {len(by_name):,} tensors; `{evidence.parameter_name(highest)}` peaked highest, at {peak:.3g}"
+
+
+def _optimizers(evidence: Evidence, group: list[ParameterId]) -> list[str]:
+    """Those that one line made are given as one, and those that share a name get their lines."""
+    record = evidence.record
+    steps: dict[str, dict[str, int]] = {}
+    for index in sorted({optimizer for index in group for optimizer in record.parameters[index].optimizers}):
+        places = steps.setdefault(evidence.optimizer_name(index), {})
+        place = evidence.place(record.optimizers[index].born)
+        places[place] = places.get(place, 0) + record.optimizers[index].steps
+    return [
+        f"`{name}`{f' (made at {place})' if len(places) > 1 else ''}, {counted(count, 'step')}"
+        for name, places in steps.items()
+        for place, count in places.items()
+    ]
+
+
+def _ending(evidence: Evidence, cut: cuts.Cut) -> str:
+    return f"ends at {evidence.place(cut.mark.stack)}, where {cuts.account_of(evidence, cut).what} drops the history"
 
 
 def _path(evidence: Evidence, index: ParameterId) -> str:
@@ -119,9 +172,7 @@ def _path(evidence: Evidence, index: ParameterId) -> str:
         return " -> ".join([*shown, f"backward ({evidence.place(call.stack)})"])
     one = evidence.record.parameters[index]
     for cut, _, _ in cuts_before(evidence, {index}):
-        return (
-            f"ends at {evidence.place(cut.mark.stack)}, where {cuts.account_of(evidence, cut).what} drops the history"
-        )
+        return _ending(evidence, cut)
     frozen = next((mark for mark in evidence.record.marks if mark.kind == "frozen" and index in mark.sources), None)
     if frozen is not None and not one.trainable:
         return f"none: {listed(evidence.owners([index]))} is frozen at {evidence.place(frozen.stack)}"

@@ -30,7 +30,7 @@ _BLUE, _GREEN, _GREY = ("#1d4ed8", "#dbeafe"), ("#15803d", "#dcfce7"), ("#334155
 # In order of precedence: a box with several marks takes the colours of the first.
 MARK_STYLES: dict[MarkKind, MarkStyle] = {
     "nonfinite": MarkStyle("★", "born here", "the first NaN or infinity", *_RED),
-    "failing": MarkStyle("✖", "fails here", "backward stops at this node", *_RED),
+    "failing": MarkStyle("✖", "fails here", "backward stops at this point", *_RED),
     "write": MarkStyle("✎", "write", "changes a tensor in place", *_ORANGE),
     "cut": MarkStyle("✂", "cut", "no gradient passes", *_RED),
     "unused": MarkStyle("∅", "unused", "not part of the graph", *_ORANGE),

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
 
-from gradscope.findings import Aside, Finding, Highlight, Story
+from gradscope.findings import Aside, Finding, Highlight, Site, Story
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.model import Record
 from gradscope.render.graphs.calls import Call, Tally, group_calls
@@ -66,6 +66,8 @@ def story_picture(record: Record, finding: Finding, story: Story) -> Picture:
         missed = story.graph.roots[-1] if story.graph.roots and aside.kind == "unused" else None
         target = missed if aside.node is None else aside.node
         _add_aside(picture, aside, None if target is None else box_of[target], labeller)
+        if aside.kind == "end":
+            _add_stranded(picture, next((site for site in finding.sites if site.role == "needed"), None), labeller)
     if len(story.asides) > len(asides):
         picture.remarks.append(f"Left out: {counted(len(story.asides) - len(asides), 'more place')} of this kind.")
     if story.graph.truncated:
@@ -161,7 +163,8 @@ def _mark(picture: Picture, story: Story, box_of: dict[int, int], cells: list[Ce
         if highlight.node in box_of:
             box = boxes[box_of[highlight.node]]
             box.marks.setdefault(highlight.kind, "" if box.folded else highlight.label)
-    for root in story.graph.roots:
+    # Backward never ran through a graph that ends in a cut.
+    for root in () if any(aside.kind == "end" for aside in story.asides) else story.graph.roots:
         if not boxes[box_of[root]].folded and "held" not in boxes[box_of[root]].marks:
             boxes[box_of[root]].marks["root"] = ""
 
@@ -194,7 +197,15 @@ def _add_aside(picture: Picture, aside: Aside, target: int | None, labeller: Lab
     picture.boxes.append(box)
     if target is not None:
         ends = (target, own) if aside.kind in ("holder", "end") else (own, target)
-        picture.arrows.append(Arrow(*ends, kind))
+        picture.arrows.append(Arrow(*ends, "flow" if aside.kind == "end" else kind))
     if aside.source:
         picture.boxes.append(Box(aside.source, lines=["gets no gradient along this way"]))
         picture.arrows.append(Arrow(own + 1, own))
+
+
+def _add_stranded(picture: Picture, needed: Site | None, labeller: Labeller) -> None:
+    """The line that needed the history, below the cut that was just added."""
+    if needed is not None:
+        place, code = labeller.place(needed.span), labeller.code(needed.span)
+        picture.boxes.append(Box(place, code=code, marks={"failing": needed.label}, span=needed.span))
+        picture.arrows.append(Arrow(len(picture.boxes) - 2, len(picture.boxes) - 1, "cut"))

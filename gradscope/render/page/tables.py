@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from gradscope.findings import Report
 from gradscope.quantities import bytes_text
 from gradscope.record.model import Record
+from gradscope.record.parameters import Origin, is_template, last_norm, origins
 from gradscope.record.places import Span
+from gradscope.record.training import Parameter
 from gradscope.render.graphs.labels import saved_rows
 from gradscope.render.graphs.picture import MARK_STYLES, Box
 from gradscope.render.sources import Sources
@@ -20,6 +23,7 @@ _MOST_ROWS_OF_A_BOX = 6
 @dataclass(frozen=True)
 class ParameterRow:
     name: str
+    origin: str  # where it was made, if the name does not tell
     shape: str
     trainable: bool
     gradient: bool
@@ -40,21 +44,42 @@ def parameter_rows(report: Report) -> list[ParameterRow]:
     for number, finding in enumerate(report.findings, 1):
         for parameter in finding.parameters if finding.record == 0 else ():
             concerned.setdefault(parameter, []).append(number)
+    made, sources = origins(record), Sources(record)
     rows = [
         ParameterRow(
-            printable(parameter.name),
+            printable(parameter.name) or "unnamed",
+            _origin_text(record, parameter, made.get(index), sources),
             shape_text(parameter.shape),
             parameter.trainable,
             bool(parameter.gradients or (parameter.differentiated and parameter.reached)),
-            "" if parameter.last_norm is None else f"{parameter.last_norm:.3g}",
-            printable(", ".join(record.optimizers[index].name for index in parameter.optimizers)),
+            _norm_text(last_norm(parameter)),
+            _optimizer_names(record, parameter),
             parameter.moved,
             concerned.get(index, []),
         )
         for index, parameter in enumerate(record.parameters)
-        if parameter.declared or parameter.optimizers or parameter.moved or index in concerned
+        if index in concerned
+        or (not is_template(parameter) and (parameter.declared or parameter.optimizers or parameter.moved))
     ]
     return sorted(rows, key=lambda row: (not row.findings, row.learns or not row.trainable))
+
+
+def _origin_text(record: Record, parameter: Parameter, origin: Origin | None, sources: Sources) -> str:
+    span = origin.span if origin else None
+    if not parameter.name and parameter.born is not None:
+        span = record.stacks[parameter.born].span
+    return printable(f"made at {sources.short_place(span)}") if span else ""
+
+
+def _norm_text(norm: float | None) -> str:
+    return "" if norm is None else "NaN or inf" if math.isnan(norm) else f"{norm:.3g}"
+
+
+def _optimizer_names(record: Record, parameter: Parameter) -> str:
+    """An optimizer gets its name at its first step, so one that never took any is given only if there is no other."""
+    optimizers = [record.optimizers[index] for index in parameter.optimizers]
+    names = [one.name for one in optimizers if one.name] or [one.kind for one in optimizers]
+    return printable(", ".join(dict.fromkeys(names)))
 
 
 class LineTable:
