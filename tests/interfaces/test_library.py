@@ -113,6 +113,17 @@ def test_a_graph_from_an_earlier_block_is_drawn_and_explained():
     assert "weight.tanh()" in str(run)
 
 
+def test_a_graph_that_was_freed_before_the_block():
+    hidden = torch.ones(2, requires_grad=True).tanh()
+    hidden.sum().backward()
+    with pytest.raises(RuntimeError), gradscope.watch() as run:
+        scaled = hidden * 2
+        scaled.sum().backward()
+    (finding,) = run.findings
+    assert (finding.code, finding.names[0]) == ("stale-graph", "hidden")
+    assert "before tracing" in finding.title
+
+
 def test_draw_refuses_what_it_cannot_draw(tmp_path):
     with pytest.raises(TypeError, match="not float"):
         gradscope.draw(0.5)

@@ -42,15 +42,16 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     node, write = graph.nodes[failure.node], failure.overwrite and failure.overwrite.write
     outlived_step = bool(node.age and write and write.iteration < failure.iteration)
     if not (failure.freed or outlived_step):
-        return None
+        unseen = "second time" in failure.message and not evidence.span(node.stack)
+        return _older_than_the_trace(evidence, failure, graph, failure.node) if unseen else None
     finding = _tell(evidence, failure.backward, graph, failure.node)
     if failure.freed:
         earlier = failure.iteration - node.freed_age
         same_line = node.freed_by == failure.stack
         label = f"freed here in iteration {earlier}, needed again in iteration {failure.iteration}"
-        label = label if node.freed_age else "freed here, and needed again when this line next runs"
+        label = label if node.freed_age and earlier else "freed here, and needed again when this line next runs"
         sites = some(
-            None if same_line else evidence.site(node.freed_by, "freed here", "freed", earlier),
+            None if same_line else evidence.site(node.freed_by, "freed here", "freed", earlier or None),
             evidence.site(failure.stack, label if same_line else "needed again here", "needed"),
         )
         note = "retain_graph=True, which torch suggests, would keep every old graph alive and use outdated values"
@@ -73,6 +74,29 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         title=f"{finding.title}, whose values have since changed",
         sites=finding.sites + sites,
         notes=(*finding.notes, note),
+    )
+
+
+def _older_than_the_trace(evidence: Evidence, failure: Failure, graph: Graph, culprit: int) -> Finding:
+    """As in a notebook that loads gradscope only after the error."""
+    on_the_way = graphs.downstream(graph, [culprit])
+    old = {index for index in on_the_way if not evidence.span(graph.nodes[index].stack)}
+    entered = next((graph.nodes[new].stack for new, _ in graphs.border(graph, old)), failure.stack)
+    return Finding(
+        "stale-graph",
+        "error",
+        "this backpropagates into a graph that was made and freed before tracing began",
+        evidence.site(entered, "a tensor carries the old graph in here", "entered"),
+        some(evidence.site(failure.stack, "needed again here", "needed") if entered != failure.stack else None),
+        gather(evidence.names_at(entered)),
+        "make that tensor anew, and detach it if it is carried from one iteration to the next",
+        ("run the code that makes it under gradscope too, to learn its name and origin",),
+        story=Story(
+            graph,
+            failure.iteration,
+            dict.fromkeys(old, "before tracing"),
+            (Highlight(culprit, "failing", "needed again"),),
+        ),
     )
 
 
