@@ -134,7 +134,7 @@ def _optimizers(evidence: Evidence, group: list[ParameterId]) -> list[str]:
     """Those that one line made are given as one, and those that share a name get their lines."""
     record = evidence.record
     steps: dict[str, dict[str, int]] = {}
-    for index in sorted({optimizer for index in group for optimizer in record.parameters[index].optimizers}):
+    for index in sorted({optimizer for member in group for optimizer in record.parameters[member].optimizers}):
         places = steps.setdefault(evidence.optimizer_name(index), {})
         place = evidence.place(record.optimizers[index].born)
         places[place] = places.get(place, 0) + record.optimizers[index].steps

@@ -77,6 +77,17 @@ class Sources:
     def expression(self, span: Span) -> str:
         return " ".join(line.marked for line in self.marked_lines(span))
 
+    def full_expression(self, span: Span) -> str:
+        """To be parsed, not shown. Empty when only the line is known."""
+        if span.column is None or span.end_column is None:
+            return ""
+        lines = [
+            self.line(span.file, number).encode(errors="replace") for number in range(span.line, span.end_line + 1)
+        ]
+        if lines:
+            lines[-1] = lines[-1][: span.end_column]
+        return b"\n".join(lines)[span.column :].decode(errors="ignore")
+
 
 def character_offset(line: str, byte_offset: int) -> int:
     return len(line.encode(errors="replace")[:byte_offset].decode(errors="ignore"))

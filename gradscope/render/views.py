@@ -8,6 +8,7 @@ from typing import Literal
 
 from gradscope.errors import GradscopeError
 from gradscope.findings import Report
+from gradscope.quantities import counted
 from gradscope.record.model import Record
 from gradscope.render.graphs.compare import comparison
 from gradscope.render.graphs.dot import dot_source
@@ -66,7 +67,13 @@ def _iterations(record: Record, options: GraphOptions) -> tuple[int, ...]:
     if not kept:
         raise GradscopeError("this run has no graph to draw: no backward call was recorded")
     wanted = options.compare or (kept[-1] if options.iteration is None else options.iteration,)
+    last = max(record.iterations, kept[-1])
     for iteration in wanted:
+        if iteration not in kept and not 1 <= iteration <= last:
+            raise GradscopeError(
+                f"there is no iteration {iteration}: the run had {counted(last, 'iteration')}, counted from 1. "
+                f"The record has the graphs of: {some_of(list(map(str, kept)), 20)}"
+            )
         if iteration not in kept:
             raise GradscopeError(
                 f"the graph of iteration {iteration} was not kept. The record has: {some_of(list(map(str, kept)), 20)}"

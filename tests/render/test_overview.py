@@ -174,15 +174,40 @@ def test_compare_marks_what_is_new_gone_and_carried_over():
     [
         ({"iteration": 7}, r"iteration 7 was not kept. The record has: 1, 2 .*trace --keep-iteration 7"),
         ({"compare": (1, 9)}, "iteration 9 was not kept"),
+        ({"iteration": 99}, "no iteration 99: the run had 10 iterations, counted from 1. .* 1, 2$"),
+        ({"iteration": 0}, "no iteration 0: the run had 10 iterations"),
         ({"compare": (1, 1)}, "two different iterations"),
         ({"expand": ("model.lsmt",)}, "no module `model.lsmt`.*Try model.lstm"),
     ],
 )
 def test_a_request_that_cannot_be_met_says_what_can(options, message):
     with pytest.raises(GradscopeError, match=message):
-        tree(stale_report().records[0], **options)
+        tree(replace(stale_report().records[0], iterations=10), **options)
 
 
 def test_a_run_without_backward_has_nothing_to_draw():
     with pytest.raises(GradscopeError, match="no backward call"):
         tree(Record())
+
+
+def test_a_call_of_many_operations_is_titled_by_what_the_user_called():
+    builder = Builder()
+
+    def composite(x, code, module, weights=()):
+        first = len(builder.nodes)
+        leaves = [builder.leaf(f"{module}.{name}") for name in weights]
+        for op in ("AddmmBackward0", "SoftmaxBackward0", "AddmmBackward0"):
+            x = builder.call(op, code, x, *leaves, module=module)
+            builder.nodes[x].order = first
+        return x
+
+    x = builder.linear("model.embed")
+    for layer in range(3):
+        weights = ("in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias")
+        x = composite(x, "block(x)", f"model.layers.{layer}.self_attn", weights)
+        stack = builder.nodes[x].stack
+        builder.record.stacks[stack] = replace(builder.record.stacks[stack], library="torch.nn.modules.activation")
+    builder.backward(composite(x, "torch.tanh(cell(h) + x)", ""))
+    boxes = record_picture(builder.record, GraphOptions()).boxes
+    assert [box.title for box in boxes] == ["AddmmBackward0", "self_attn", "tanh"]
+    assert boxes[1].lines[-1] == "◇ in_proj_weight, in_proj_bias, out_proj.weight, bias"

@@ -112,3 +112,15 @@ def test_users_text_stays_text(open_page):
     for part in (".finding h2", ".finding pre", "#details", "#source", "#plots", "#parameters", "header"):
         expect(page.locator(part)).to_contain_text("</script><img src=x>")
     expect(page.locator("img")).to_have_count(0)
+
+
+def test_every_finding_is_in_sight_on_a_small_screen(open_page):
+    report = stale_report()
+    page = open_page(report_of(report.records[0], *report.findings * 4))
+    page.set_viewport_size({"width": 1366, "height": 768})
+    expect(page.locator("#finding-4")).not_to_be_in_viewport()
+    entry = page.locator(".index a").last
+    expect(entry).to_be_in_viewport(ratio=1)
+    entry.click()
+    expect(page.locator("#finding-4.shown h2")).to_be_in_viewport(ratio=1)
+    expect(page.locator("header")).to_be_in_viewport(ratio=1)

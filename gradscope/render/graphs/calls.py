@@ -17,6 +17,7 @@ _TELLING = (re.compile("^(Addmm|Baddbmm|Bmm|Convolution|Mm|Mv)"), re.compile("At
 _RESHAPING = re.compile(
     "^(Alias|AsStrided|Cat|Clone|Expand|Permute|Reshape|Select|Slice|Squeeze|Stack|TBackward|Transpose|Unsqueeze)|View"
 )
+_MOST_STEPS_OF_ONE_OPERATION = 2  # such as a product and its bias
 
 
 @dataclass(slots=True)
@@ -26,6 +27,13 @@ class Call:
     shape: Shape | None = None
     inputs: list[int] = field(default_factory=list)  # earlier calls
     parameters: list[ParameterId] = field(default_factory=list)
+    computations: int = 0  # its nodes that do more than reshape
+    singled_out: bool = False  # a finding points at `face`
+
+    @property
+    def is_composite(self) -> bool:
+        """No node can stand for it, as in attention."""
+        return self.computations > _MOST_STEPS_OF_ONE_OPERATION and not self.singled_out
 
 
 def group_calls(
@@ -55,6 +63,7 @@ def group_calls(
         if call.nodes and _telling(node.op) >= _telling(call.face.op):
             call.face = node
         call.nodes.append(index)
+        call.computations += _telling(node.op) > 0
         if node.shape is not None:
             call.shape = node.shape
         if node.parameter is not None:

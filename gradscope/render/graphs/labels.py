@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from itertools import takewhile
 
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.model import Record
-from gradscope.record.places import Span
+from gradscope.record.places import Span, Stack
 from gradscope.render.graphs.calls import Tally
 from gradscope.render.graphs.picture import Box, Group
 from gradscope.render.sources import Sources
 from gradscope.render.wording import shape_text, some_of
 
 _MOST_SAVED_LINES = 4
+_MOST_PARAMETER_COLUMNS = 56
 
 
 class Labeller:
@@ -30,7 +32,8 @@ class Labeller:
         where = [stack.module if module is None else module, self.place(stack.span)]
         lines = [_joined([*where, counted(size, "node") if size > 1 else ""])]
         lines.append(self._parameter_names(tally, local=module is not None))
-        return self._box(face.op, shape_text(tally.first.shape), lines, tally)
+        called = self._called(stack) if tally.first.is_composite else ""
+        return self._box(called or face.op, shape_text(tally.first.shape), lines, tally)
 
     def fold(self, tally: Tally) -> Box:
         """A stretch of the graph that the picture only counts."""
@@ -60,6 +63,20 @@ class Labeller:
     def code(self, span: Span | None) -> str:
         return self._sources.expression(span) if span else ""
 
+    def _called(self, stack: Stack) -> str:
+        """The user's name for one of torch's modules, or for the function that their own line calls."""
+        if stack.library.startswith("torch.nn.modules.") and stack.module:
+            path = stack.module.split(".")
+            return _block(path, max(0, len(path) - 1 - path[-1].isdigit()))
+        if stack.library or stack.span is None:
+            return ""
+        try:
+            call = ast.parse(self._sources.full_expression(stack.span), mode="eval").body
+        except (SyntaxError, ValueError, RecursionError):
+            return ""
+        function = call.func if isinstance(call, ast.Call) else None
+        return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
     def _box(self, title: str, shape: str, lines: list[str], tally: Tally) -> Box:
         if self._show_saved and tally.saved:
             rows = saved_rows(tally)
@@ -72,13 +89,14 @@ class Labeller:
     def _parameter_names(self, tally: Tally, *, local: bool = False) -> str:
         """Such as "model.head.weight, bias": an owner is given once, or not at all when the frames say it."""
         own = {self._record.stacks[stack].module for stack in tally.stacks} if local else set()
+        full = (self._record.parameters[parameter].name for parameter in tally.parameters)
         names, previous = [], None
-        for parameter in tally.parameters:
-            name = self._record.parameters[parameter].name
+        for name in dict.fromkeys(_within(name, own) for name in full):
             owner, _, attribute = name.rpartition(".")
-            names.append(attribute if owner == previous or owner in own else name)
+            names.append(attribute if owner == previous else name)
             previous = owner
-        return f"◇ {some_of(list(dict.fromkeys(names)), 2)}" if names else ""
+        text = ", ".join(names)
+        return f"◇ {text if len(text) <= _MOST_PARAMETER_COLUMNS else some_of(names, 2)}" if names else ""
 
     def _module_range(self, tally: Tally) -> str:
         modules = [module for stack in tally.stacks if (module := self._record.stacks[stack].module)]
@@ -116,6 +134,15 @@ def saved_rows(tally: Tally) -> list[str]:
         name + (f" \u00d7{counts[name]:,}" if counts[name] > 1 else "") + (f", {bytes_text(size)}" if size else "")
         for name, size in sizes.most_common()
     ]
+
+
+def _within(name: str, modules: set[str]) -> str:
+    """Without the innermost of these modules that holds it."""
+    owner = name
+    while owner := owner.rpartition(".")[0]:
+        if owner in modules:
+            return name[len(owner) + 1 :]
+    return name
 
 
 def _block(path: list[str], start: int) -> str:

@@ -120,7 +120,7 @@ def _calls_around(story: Story, pointed: list[int], sides: dict[int, str]) -> li
     faces = set(pointed)
     for call in calls:
         for node in faces.intersection(call.nodes):
-            call.face = nodes[node]
+            call.face, call.singled_out = nodes[node], True
             call.shape = call.shape if call.face.shape is None else call.face.shape
     return calls
 

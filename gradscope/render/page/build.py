@@ -18,7 +18,7 @@ from gradscope.render.page.tables import LineTable, box_data, parameter_rows
 from gradscope.render.sources import Sources, excerpts
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("viewport.js", "explorer.js")
+_SCRIPTS = ("index.js", "viewport.js", "explorer.js")
 _MOST_PARAMETERS = 1000
 
 

@@ -43,7 +43,7 @@ class Explorer {
     });
     byId("view").value = views.findIndex((other) => other.finding === view.finding);
     byId("whole").hidden = view.module === null;
-    for (const card of all(".finding")) card.classList.toggle("shown", Number(card.dataset.finding) === view.finding);
+    for (const card of all("[data-finding]")) card.classList.toggle("shown", Number(card.dataset.finding) === view.finding);
     this.listSource();
     this.clear();
     this.viewport.fit(Viewport.LEAST_READABLE_SCALE);
@@ -136,7 +136,7 @@ class Explorer {
   }
 
   onSideClick(target) {
-    this.showFinding(target.closest(".finding"));
+    this.showFinding(target.closest("[data-finding]"));
     const row = target.closest("[data-line]");
     if (!row) return;
     const wasLit = row.classList.contains("lit");
