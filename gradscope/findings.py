@@ -99,6 +99,7 @@ class Report:
     findings: tuple[Finding, ...]  # most important first
     silenced: int = 0
     exit_status: int | None = None  # None when the run has not ended, or was killed
+    ineffective: tuple[str, ...] = ()  # comments and settings that can have no effect
 
     @property
     def iterations(self) -> int:

@@ -105,5 +105,8 @@ def _ignored_codes(item: pytest.Item) -> tuple[str, ...]:
     for marker in item.iter_markers("gradscope"):
         if marker.args or marker.kwargs.keys() != {"ignore"}:
             pytest.fail('the marker is written @pytest.mark.gradscope(ignore=["graph-cut"])', pytrace=False)
-        codes += checked_codes(marker.kwargs["ignore"], "@pytest.mark.gradscope")
+        try:
+            codes += checked_codes(marker.kwargs["ignore"], "@pytest.mark.gradscope")
+        except GradscopeError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
     return codes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +9,12 @@ from pathlib import Path
 import msgspec
 
 from gradscope.diagnose import diagnose
-from gradscope.findings import Finding, Report
+from gradscope.findings import Report
 from gradscope.record.model import Record
 from gradscope.record.runs import exit_status_of, latest_run
+from gradscope.silencing import faulty_comments, is_silenced
 
 _LAST_ITERATION = "last-iteration.svg"
-_IGNORE_COMMENT = re.compile(r"#\s*gradscope:\s*ignore\[([^\]]*)\]")
 
 
 class _WrittenFinding(msgspec.Struct):
@@ -29,9 +28,12 @@ class _WrittenReport(msgspec.Struct):
 
 
 def build_report(records: Sequence[Record], exit_status: int | None) -> Report:
+    records = _without_launchers(records)
     report = diagnose(records if exit_status is None else list(map(_noting_early_end, records)), exit_status)
-    kept = tuple(finding for finding in report.findings if not _is_silenced(finding, report.records[finding.record]))
-    return replace(report, findings=kept, silenced=len(report.findings) - len(kept))
+    kept = tuple(finding for finding in report.findings if not is_silenced(finding, report.records[finding.record]))
+    missing = dict.fromkeys(package for record in report.records for package in record.process.missing_packages)
+    ineffective = (*faulty_comments(report), *(f"there is no package {package!r} to include" for package in missing))
+    return replace(report, findings=kept, silenced=len(report.findings) - len(kept), ineffective=ineffective)
 
 
 def saved_report(folder: Path) -> Report:
@@ -72,12 +74,15 @@ def _noting_early_end(record: Record) -> Record:
     return msgspec.structs.replace(record, limits=[*record.limits, limit])
 
 
-def _is_silenced(finding: Finding, record: Record) -> bool:
-    if finding.code in record.process.ignore:
-        return True
-    if finding.cause is None:
-        return False
-    span = finding.cause.span
-    lines = record.sources.get(span.file, "").split("\n")[span.line - 1 : max(span.line, span.end_line)]
-    comments = _IGNORE_COMMENT.findall("\n".join(lines))
-    return any(finding.code in re.split(r"[,\s]+", codes) for codes in comments)
+def _without_launchers(records: Sequence[Record]) -> Sequence[Record]:
+    """A launcher has a record only because it passed on a rank's error, or could not read a rank's record."""
+    workers = [record for record in records if not _only_launched(record)]
+    if not workers:
+        return records
+    faults = [fault for record in records if _only_launched(record) for fault in record.faults]
+    return [msgspec.structs.replace(workers[0], faults=[*workers[0].faults, *faults]), *workers[1:]]
+
+
+def _only_launched(record: Record) -> bool:
+    failed_in_autograd = any(failure.operands or failure.backward for failure in record.failures)
+    return record.process.first and not (record.nodes or failed_in_autograd)

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
 from gradscope import __version__
@@ -93,6 +94,11 @@ class Tracing:
         if self._tracer:
             with self.containing_faults():
                 record = self._tracer.snapshot()
+        with self.containing_faults():
+            record.process.missing_packages = tuple(name for name in self._options.include if not _can_import(name))
+        # A rank that fails before it has a process group is known only by what torchrun told it.
+        if record.process.rank is None and "TORCHELASTIC_RUN_ID" in os.environ and os.getenv("RANK", "").isdecimal():
+            record.process.rank = int(os.environ["RANK"])
         record.faults = [*record.faults, *self._faults]
         record.process.versions.update(gradscope=__version__, python=platform.python_version(), platform=sys.platform)
         return record
@@ -112,3 +118,14 @@ def step() -> None:
     """Mark the end of an iteration by hand. It does nothing when nothing is tracing."""
     if Tracing.current is not None:
         Tracing.current.step()
+
+
+def _can_import(package: str) -> bool:
+    """Asked late, since a script may extend `sys.path`. It imports nothing, so it stops at the first unloaded part."""
+    parts = package.replace("-", "_").split(".")
+    names = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    unloaded = next((name for name in names if name not in sys.modules), None)
+    try:
+        return unloaded is None or find_spec(unloaded) is not None
+    except (ImportError, ValueError):
+        return False

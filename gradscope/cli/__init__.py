@@ -1,9 +1,10 @@
 """The command line. A command imports what it needs only when it runs, which keeps `--help` quick."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from gradscope import __version__
 from gradscope.cli.explain import explain
@@ -12,7 +13,19 @@ from gradscope.cli.saved import graph, report, why
 from gradscope.cli.trace import trace
 from gradscope.errors import GradscopeError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.BadParameter as error:
+            error.message = error.message.removeprefix("Value error, ")  # from the pydantic inside newer typers
+            raise
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 app.command(context_settings={"allow_interspersed_args": False})(trace)
 app.command(context_settings={"allow_interspersed_args": False})(fix)
 app.command()(report)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from gradscope.cli.launchers import refuse_launcher
 from gradscope.cli.saved import DEFAULT_FOLDER
 
 
@@ -44,6 +45,8 @@ def trace(
     from gradscope.settings import checked_codes, load_settings
 
     command = (script, *(arguments or ()))
+    if not module:
+        refuse_launcher(*command)
     settings = load_settings(Path() if module else Path(script).parent, Path())
     start(
         Plan(

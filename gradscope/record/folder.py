@@ -35,10 +35,7 @@ class OutputFolder:
         try:
             self._path.mkdir(parents=True, exist_ok=True)
             for name in filter(self._is_foreign, _ALWAYS_WRITTEN):
-                raise GradscopeError(
-                    f"{self._path / name} was not written by gradscope, and would be replaced. "
-                    "Move it, or choose another folder with --out."
-                )
+                raise GradscopeError(self._refusal(name))
             for name in self._own_names():
                 (self._path / name).unlink(missing_ok=True)
             write_atomically(self._ledger, b"")
@@ -56,6 +53,18 @@ class OutputFolder:
         for name in free:
             write_atomically(self._path / name, files[name])
         return [f"{self._path / name} is not gradscope's, and was left as it is" for name in taken]
+
+    def _refusal(self, name: str) -> str:
+        if not self._ledger.exists() and any(self._path.glob("record-*.json")):
+            return (
+                f"{self._ledger} is missing, so gradscope cannot tell whether it wrote {name} and may replace it. "
+                f"Delete the last run's {', '.join(_ALWAYS_WRITTEN)} and .svg files from that folder, "
+                "or choose another folder with --out."
+            )
+        return (
+            f"{self._path / name} was not written by gradscope, and would be replaced. "
+            "Move it, or choose another folder with --out."
+        )
 
     def _own_names(self) -> set[str]:
         try:

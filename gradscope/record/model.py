@@ -25,6 +25,7 @@ class Process(Struct, omit_defaults=True):
     started: float = 0.0  # when the run began, in seconds since the epoch
     updated: float = 0.0  # when this record was taken
     ignore: tuple[str, ...] = ()  # codes silenced by options and settings
+    missing_packages: tuple[str, ...] = ()  # that were to be included, and cannot be imported
 
 
 class Record(Struct):

@@ -18,17 +18,12 @@ from gradscope.record.references import check_references
 
 def latest_run(folder: Path) -> list[Record]:
     paths = store.record_files(folder)
-    records = [store.load(path) for path in paths]
+    records = [_checked(path, alone=len(paths) == 1) for path in paths]
     if not records:
         cause = "holds no record" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
         raise GradscopeError(
             f"{folder} {cause}. `gradscope trace script.py` makes a run, in the folder that --out names."
         )
-    for path, record in zip(paths, records, strict=True):
-        try:
-            check_references(record)
-        except ValueError as error:
-            raise GradscopeError(f"{path} is damaged: {error}") from None
     newest = max(records, key=lambda record: record.process.started)
     return _job(newest.process.run_id, records)
 
@@ -60,6 +55,18 @@ def exit_status_of(records: Iterable[Record]) -> int | None:
     """The first failure among the machines; None if one of them has not ended."""
     statuses = [record.process.exit_status for record in records if record.process.first]
     return next(filter(None, statuses), 0 if set(statuses) == {0} else None)
+
+
+def _checked(path: Path, alone: bool) -> Record:
+    advice = "Trace the script again" + ("." if alone else ", or delete this file to read the other records.")
+    try:
+        record = store.load(path)
+        check_references(record)
+    except store.DamagedRecordError as error:
+        raise GradscopeError(f"{error}. {advice}") from None
+    except ValueError as error:
+        raise GradscopeError(f"{path} is damaged: {error}. {advice}") from None
+    return record
 
 
 def _job(run_id: str, records: Sequence[Record]) -> list[Record]:

@@ -20,6 +20,10 @@ MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 """Whoever raises `FORMAT` adds an entry for the old number, which rewrites that format's JSON into the next."""
 
 
+class DamagedRecordError(GradscopeError):
+    pass
+
+
 class _Header(msgspec.Struct):
     format: int
 
@@ -54,7 +58,8 @@ def decode(data: bytes, origin: str) -> Record:
             data = msgspec.json.encode({**MIGRATIONS[older](msgspec.json.decode(data)), "format": older + 1})
         record = msgspec.json.decode(data, type=Record)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise GradscopeError(f"{origin} is damaged: {error}") from None
+        cause = "it was cut short" if "truncated" in str(error) else error
+        raise DamagedRecordError(f"{origin} is damaged: {cause}") from None
     return record
 
 

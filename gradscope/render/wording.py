@@ -78,6 +78,7 @@ def caveats(report: Report) -> list[tuple[str, str]]:
     found = [("incomplete", f"gradscope itself failed, so findings may be missing: {fault}") for fault in report.faults]
     if report.exit_status is None:
         found.append(("unfinished", "the run has not ended, or was killed; this is what had been recorded by then"))
+    found += [("no effect", text) for text in report.ineffective]
     return found + [("limit", limit) for limit in report.limits]
 
 

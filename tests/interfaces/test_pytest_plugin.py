@@ -61,7 +61,9 @@ def test_findings_fail_their_test(project):
         assert "RuntimeError" in failures[name]
         assert "error[double-backward]" in failures[name]
     assert "gradscope/capture" not in failures["test_crash"]
-    assert "Did you mean graph-growth?" in failures["test_mistyped"]
+    assert failures["test_mistyped"] == (
+        "@pytest.mark.gradscope: 'graph-grow' is not a finding code. Did you mean graph-growth?"
+    )
 
 
 def test_without_the_flag_nothing_is_loaded(project):

@@ -110,3 +110,23 @@ def test_the_ledger_cannot_point_outside_the_folder(tmp_path):
     (tmp_path / "data").touch()
     OutputFolder(tmp_path / "out").prepare()
     assert (tmp_path / "data").exists()
+
+
+def test_a_truncated_record_is_named_with_a_way_out(tmp_path):
+    kept, _ = saved(tmp_path, rank=0), saved(tmp_path, rank=1)
+    path = store.record_path(tmp_path, kept.process.run_id, 2)
+    path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(GradscopeError, match=f"{path.name} is damaged: it was cut short.* delete this file"):
+        latest_run(tmp_path)
+    path.unlink()
+    assert latest_run(tmp_path) == [kept]
+
+
+def test_a_deleted_ledger_is_named_as_the_cause(tmp_path):
+    saved(tmp_path)
+    OutputFolder(tmp_path).write({"report.json": b"{}"})
+    (tmp_path / ".gradscope-files").unlink()
+    with pytest.raises(GradscopeError, match=r"\.gradscope-files is missing.*Delete the last run's report\.json"):
+        OutputFolder(tmp_path).prepare()
+    (tmp_path / "report.json").unlink()
+    OutputFolder(tmp_path).prepare()
