@@ -16,7 +16,7 @@ from gradscope.record.training import Parameter
 from gradscope.repair.edits import Promise
 from gradscope.repair.trials import Run
 
-_LOSS_TOLERANCE = 1e-5
+LOSS_TOLERANCE = 1e-5
 _NORM_TOLERANCE = 2e-3  # the record rounds norms to four digits
 
 
@@ -108,7 +108,7 @@ def check_numbers(finding: Finding, promise: Promise, before: Run, after: Run) -
                 break
             if at >= len(patched):
                 return Check(False, f"a backward call of iteration {iteration} would no longer be made")
-            if not _close(loss, patched[at][1], _LOSS_TOLERANCE):
+            if not is_close(loss, patched[at][1], LOSS_TOLERANCE):
                 return Check(False, f"the loss of iteration {iteration} would be {patched[at][1]:.6g}, not {loss:.6g}")
             count += 1
     for old, new in _paired_records(before, after):
@@ -118,7 +118,7 @@ def check_numbers(finding: Finding, promise: Promise, before: Run, after: Run) -
         for sample in old.samples:
             for module, norm in sample.gradient_norms.items() if sample.iteration <= last else ():
                 patched_norm = norms.get(sample.iteration, {}).get(module)
-                if norm is not None and patched_norm is not None and not _close(norm, patched_norm, _NORM_TOLERANCE):
+                if norm is not None and patched_norm is not None and not is_close(norm, patched_norm, _NORM_TOLERANCE):
                     return Check(False, f"the gradient of `{module}` in iteration {sample.iteration} would change")
     if not count:
         return Check(True, "no loss is computed before the patch takes effect, so none was compared")
@@ -135,7 +135,7 @@ def _is_fed(parameter: Parameter) -> bool:
     return parameter.gradients > 0 or parameter.differentiated or (parameter.exposed and parameter.reached > 0)
 
 
-def _close(old: float, new: float, tolerance: float) -> bool:
+def is_close(old: float, new: float, tolerance: float) -> bool:
     return math.isclose(old, new, rel_tol=tolerance, abs_tol=1e-9) or (math.isnan(old) and math.isnan(new))
 
 

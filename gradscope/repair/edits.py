@@ -6,6 +6,7 @@ import ast
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 ALWAYS = sys.maxsize
 
@@ -59,11 +60,20 @@ SAME_TRAINING = Promise(ALWAYS, ALWAYS)
 SAME_FIRST_LOSS = Promise(1, 0)
 
 
+class Audience(IntEnum):
+    """Who would miss a write in place, by the source, if a patch made it go to another tensor."""
+
+    NOBODY = 0
+    UNKNOWN = 1
+    OTHERS = 2
+
+
 @dataclass(frozen=True)
 class Candidate:
     summary: str
     edits: Sequence[Edit]
     promise: Promise
+    audience: Audience | None = None  # None: every write still reaches its tensor
 
 
 def suffixed(node: ast.expr, suffix: str) -> Replace:

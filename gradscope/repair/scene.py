@@ -10,6 +10,7 @@ from functools import cached_property
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.source import FUNCTIONS
 from gradscope.findings import Finding, Role, Site
+from gradscope.record.facts import Overwrite
 from gradscope.record.graph import Graph
 from gradscope.record.model import Record
 from gradscope.record.places import Span, StackId
@@ -118,6 +119,12 @@ class Scene:
         """Whether no graph that a backward call rightly needs is built, or backpropagated, under this code."""
         return not self.holds(root, self.live_statements | self.backward_statements)
 
+    def is_made_under(self, depth: int) -> bool:
+        """Whether the written tensor was made within the call that this frame of the write is making."""
+        overwrite, call = self.overwrite, self.frames("written")[: depth + 1]
+        is_result = overwrite is not None and overwrite.slot.startswith("result")
+        return is_result and self.frames("saved")[: depth + 1] == call
+
     def until_fault(self, gradients: bool = True) -> Promise:
         """For a patch that changes nothing until the old graph is first used."""
         iteration = (self.finding.iteration or 1) if self.finding.fatal else 2
@@ -130,6 +137,20 @@ class Scene:
     @property
     def survivors(self) -> set[int]:
         return set(self.finding.story.survivors) if self.finding.story else set()
+
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        return [node for file in self.source.files() for node in ast.walk(self.source.tree(file))]
+
+    @cached_property
+    def overwrite(self) -> Overwrite | None:
+        overwrites = [failure.overwrite for failure in self.record.failures]
+        overwrites += [hidden.overwrite for hidden in self.record.hidden_writes]
+        frames = self.frames("written")
+        return next(
+            (one for one in overwrites if one and one.write and self.evidence.stack(one.write.stack).frames == frames),
+            None,
+        )
 
     @cached_property
     def backward_statements(self) -> set[ast.stmt]:

@@ -17,7 +17,8 @@ from gradscope.repair.checks import (
     new_findings,
 )
 from gradscope.repair.edits import Candidate, Promise, SetKeyword
-from gradscope.repair.patches import patches_for
+from gradscope.repair.patches import keeping_writes, patches_for
+from gradscope.repair.reference import Reference
 from gradscope.repair.trials import Overlay, Run
 from gradscope.repair.workspace import Workspace
 
@@ -39,6 +40,7 @@ class Search:
         self._workspace = workspace
         self._say = say
         self._repeats: dict[int, tuple[Run, Run]] = {}
+        self._references: dict[int, tuple[Finding, Reference]] = {}
         self.trials = 0  # for the latest finding
 
     def repair(self, finding: Finding, before: Run) -> Repair | None:
@@ -49,8 +51,10 @@ class Search:
         uncovering = []
         for candidate, after in self._tried(finding, before):
             checks = _outcome(finding, before, after)
-            if all(check.passed for check in checks):  # the last check can cost another run
+            if all(check.passed for check in checks):  # the last checks can cost another run
                 checks.append(self._numbers(finding, candidate, before, after))
+            if all(check.passed for check in checks):
+                checks += self._writes(finding, candidate, before, after)
             if self._accepts(checks):
                 return Repair((candidate.summary,), tuple(check.text for check in checks), after)
             fresh = new_findings(finding, before, after)
@@ -69,7 +73,7 @@ class Search:
         numbers = self._numbers(finding, candidate, before, after)
         if not numbers.passed:
             return None
-        summaries = [candidate.summary]
+        summaries, comparable = [candidate.summary], after
         while fresh := new_findings(finding, before, after):
             if len(summaries) >= links or not _may_have_hidden(finding, candidate, before, fresh[0], after):
                 return None
@@ -77,8 +81,10 @@ class Search:
             rest = self._repair(fresh[0], after, links - len(summaries))
             if rest is None:
                 return None
+            if comparable is after and fresh[0].code == finding.code:  # the reference is free of that fault too
+                comparable = rest.run
             summaries, after = [*summaries, *rest.summaries], rest.run
-        checks = [*_outcome(finding, before, after), numbers]
+        checks = [*_outcome(finding, before, after), numbers, *self._writes(finding, candidate, before, comparable)]
         return Repair(tuple(summaries), tuple(one.text for one in checks), after) if self._accepts(checks) else None
 
     def _accepts(self, checks: list[Check]) -> bool:
@@ -88,13 +94,12 @@ class Search:
         return objection is None
 
     def _tried(self, finding: Finding, before: Run) -> Iterator[tuple[Candidate, Run]]:
-        limit = max(before.limit, (finding.iteration or 0) + ITERATIONS_PAST_FAULT)
         for candidate, overlay in self._patches(finding, before):
             if self.trials == MOST_TRIALS:
                 return
             self.trials += 1
             self._say(f"trying: {candidate.summary}")
-            yield candidate, self._run(overlay, limit)
+            yield candidate, self._run(overlay, _limit(finding, before))
 
     def _patches(self, finding: Finding, before: Run) -> Iterator[tuple[Candidate, Overlay]]:
         """A rule that fails must not take with it the patches that are already proved."""
@@ -118,6 +123,19 @@ class Search:
             if check_numbers(finding, promise, before, again).passed:
                 return check_numbers(finding, promise, before, after)
         return Check(True, "the losses were not compared, as they differ between two runs without the patch")
+
+    def _writes(self, finding: Finding, candidate: Candidate, before: Run, after: Run) -> list[Check]:
+        # A write that torch refuses has never happened, so no run can keep it.
+        if candidate.audience is None or finding.code != "modified-inplace":
+            return []
+        if id(finding) not in self._references:
+            overlay = keeping_writes(finding, before, self._workspace)
+            self._references[id(finding)] = finding, Reference(self._run, overlay, _limit(finding, before))
+        return [self._references[id(finding)][1].check(candidate.audience, after)]
+
+
+def _limit(finding: Finding, before: Run) -> int:
+    return max(before.limit, (finding.iteration or 0) + ITERATIONS_PAST_FAULT)
 
 
 def _outcome(finding: Finding, before: Run, after: Run) -> list[Check]:

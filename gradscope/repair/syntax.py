@@ -12,6 +12,10 @@ VIEW_METHODS = {
     "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "t", "narrow", "select",
     "chunk", "split", "unbind", "expand", "expand_as", "diagonal", "detach", "contiguous", "to", "float",
 }  # fmt: skip
+COLLECTORS = ("append", "appendleft", "extend", "insert", "add", "put", "setdefault", "update", "register_buffer")
+NAMESPACES = ("torch", "F", "nn.functional", "torch.nn.functional")
+_HANDING_ON = {"get", "items", "values", "numpy", "cpu", "cuda", "type_as", "requires_grad_"}
+_WRAPPERS = {"list", "tuple", "dict", "zip", "enumerate", "reversed", "iter", "next", "getattr", "SimpleNamespace"}
 _FLAG_SETTERS = {"requires_grad_", "detach_", "share_memory_"}
 
 text = ast.unparse
@@ -97,9 +101,31 @@ def viewed(node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data")):
             node = node.value
         elif called_name(node) in VIEW_METHODS and (inner := receiver(node)) is not None:
-            node = inner
+            node = node.args[0] if text(inner) in NAMESPACES and isinstance(node, ast.Call) and node.args else inner
         else:
             return node
+
+
+def shared_with(value: ast.expr) -> Iterator[ast.expr]:
+    """The innermost expressions whose tensors a value may be, hold, or be a view of."""
+    for item in map(viewed, elements(value)):
+        parts: list[ast.expr] = []
+        if isinstance(item, ast.IfExp):
+            parts = [item.body, item.orelse]
+        elif isinstance(item, ast.BoolOp):
+            parts = item.values
+        elif isinstance(item, (ast.NamedExpr, ast.Starred)):
+            parts = [item.value]
+        elif isinstance(item, ast.Call):
+            inner = receiver(item)
+            if inner is not None and (called_name(item) in _HANDING_ON or is_in_place_call(item)):
+                parts = item.args[:1] if text(inner) in NAMESPACES else [inner]
+            elif called_name(item) in _WRAPPERS:
+                parts = [*item.args, *(one.value for one in item.keywords)]
+        if not parts:
+            yield item
+        for part in parts:
+            yield from shared_with(part)
 
 
 def elements(value: ast.expr) -> Iterator[ast.expr]:

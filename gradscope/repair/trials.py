@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ _ENTRY = Path(__file__).with_name("startup") / "enter.py"
 _LEAST_PATIENCE_SECONDS = 300.0
 _PATIENCE_IN_FIRST_RUNS = 5
 _TAIL_BYTES = 4000
+_MOST_LINES = 5000
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Run:
     losses: Mapping[str, list[tuple[int, float]]] = field(default_factory=dict)  # by rank: iteration and loss
     errors: str = ""  # the end of its stderr
     stalled: bool = False
+    printed: tuple[str, ...] = ()  # the last lines of its stdout
 
     @property
     def alarms(self) -> list[Finding]:
@@ -76,16 +79,18 @@ class Trials:
         except GradscopeError:
             raise GradscopeError(f"the program could not be traced:\n{errors}", 1) from None
         noted = read_losses(losses)
+        with (folder / "stdout").open(encoding="utf-8", errors="replace") as output:
+            printed = tuple(deque(output, _MOST_LINES))
         shutil.rmtree(folder, ignore_errors=True)  # it may hold checkpoints
-        return Run(build_report(records, status), limit, overlay, noted, errors, stalled=status is None)
+        return Run(build_report(records, status), limit, overlay, noted, errors, status is None, printed)
 
     def _execute(self, folder: Path, limit: int, losses: Path) -> int | None:
         """The exit status, or None if it made no backward call for too long."""
-        with (folder / "stderr").open("wb") as errors:
+        with (folder / "stderr").open("wb") as errors, (folder / "stdout").open("wb") as output:
             process = subprocess.Popen(
                 [sys.executable, str(_ENTRY)],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=output,
                 stderr=errors,
                 env=self._environment(folder, limit),
                 start_new_session=True,

@@ -39,7 +39,7 @@ def trace(path: Path, overlay, limit: int = 1000) -> Run:
     linecache.cache[str(path)] = (len(source), None, source.decode().splitlines(True), str(path))
     with contextlib.ExitStack() as stack:
         losses = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        output = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         for owner in (torch.autograd, torch.autograd.graph):  # so that the seam is restored
             stack.enter_context(mock.patch.object(owner, internals.ENGINE_SEAM, getattr(owner, internals.ENGINE_SEAM)))
         note_losses(str(losses))
@@ -53,7 +53,8 @@ def trace(path: Path, overlay, limit: int = 1000) -> Run:
             status, errors = 1, repr(error)
         record = tracer.snapshot()
         tracer.detach()
-        return Run(build_report([record], status), limit, overlay, read_losses(losses), errors)
+        printed = tuple(output.getvalue().splitlines())
+        return Run(build_report([record], status), limit, overlay, read_losses(losses), errors, printed=printed)
 
 
 def repair(folder: Path, program: str) -> Outcome:

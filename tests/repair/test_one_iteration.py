@@ -108,7 +108,7 @@ def test_write_through_a_view_keeps_reaching_its_base(tmp_path):
 
 
 def test_patch_that_changes_the_loss_is_rejected(tmp_path):
-    lines = "y = net(x).exp()", "kept = [y]", "y += 1", "loss = y.sum() + kept[0].sum()"
+    lines = "y = net(x).exp()", "kept = max([y])", "y += 1", "loss = y.sum() + kept.sum()"
     outcome = repair(tmp_path, training(*lines))
     assert any("rejected: the loss of iteration 1 would be" in line for line in outcome.messages)
     assert added(outcome) == ["y = net(x).exp().clone()"], outcome.messages

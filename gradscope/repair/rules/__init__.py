@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from gradscope.repair.edits import Candidate
+from gradscope.repair.edits import Audience, Candidate
 from gradscope.repair.rules import backward, carried, copies, lifecycle, modes, order, recompute, small, stored, writes
 from gradscope.repair.scene import Scene
 
@@ -53,4 +53,4 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
 
 def candidates(scene: Scene) -> Iterator[Candidate]:
     for rule in _RULES.get(scene.finding.remedy, ()) if scene.statement is not None else ():
-        yield from rule(scene)
+        yield from (one for one in rule(scene) if one.audience is not Audience.OTHERS)

@@ -7,15 +7,27 @@ from collections.abc import Iterator
 
 from gradscope.diagnose.flow import last_word
 from gradscope.diagnose.source import called_name, is_dotted
-from gradscope.record.facts import Overwrite
-from gradscope.repair.edits import SAME_FIRST_LOSS, SAME_TRAINING, Candidate, Promise, inserted_before, suffixed
-from gradscope.repair.rules.writes import may_rebind
+from gradscope.repair.aliases import audience_of_rebinding, audience_of_result
+from gradscope.repair.edits import (
+    SAME_FIRST_LOSS,
+    SAME_TRAINING,
+    Audience,
+    Candidate,
+    Promise,
+    inserted_before,
+    suffixed,
+)
 from gradscope.repair.scene import Scene
 from gradscope.repair.syntax import (
+    NAMESPACES,
     REFERENCES,
     assigned,
     brief,
+    chain_of,
     elements,
+    is_in_place_call,
+    is_true,
+    keyword,
     reads,
     receiver,
     text,
@@ -25,6 +37,7 @@ from gradscope.repair.syntax import (
 )
 
 _NOT_THE_VALUES = ("shape", "size", "device", "dtype", "clone")
+_MOST_OPERANDS = 3
 
 
 def clone_reads(scene: Scene) -> Iterator[Candidate]:
@@ -46,38 +59,73 @@ def clone_reads(scene: Scene) -> Iterator[Candidate]:
             rows.append(row)
     if rows:
         edits = [suffixed(row, ".clone()") for row in rows]
-        yield Candidate(f"clone what is read from {brief(table)}", edits, _promise(scene))
+        yield Candidate(f"clone what is read from {brief(table)}", edits, _promise(scene), Audience.NOBODY)
 
 
 def write_to_copy(scene: Scene) -> Iterator[Candidate]:
     statement, target = scene.statement, _written(scene)
-    if statement is not None and isinstance(target, ast.Name) and may_rebind(scene, target, statement):
+    if statement is not None and isinstance(target, ast.Name):
         edit = inserted_before(statement, f"{target.id} = {target.id}.clone()")
-        yield Candidate(f"write into a copy of `{target.id}`", [edit], _promise(scene))
+        audience = audience_of_rebinding(scene, target, statement)
+        yield Candidate(f"write into a copy of `{target.id}`", [edit], _promise(scene), audience)
 
 
 def clone_saved(scene: Scene) -> Iterator[Candidate]:
-    """Every value stays as it was, so this is right wherever it works."""
-    overwrite = _overwrite(scene)
+    """The write still reaches its tensor, and backward gets a copy."""
+    saved, written = scene.frames("saved"), scene.frames("written")
+    for depth, span in reversed(list(enumerate(saved))):
+        node = scene.source.node_at(span)
+        if node is None:
+            continue
+        choices = list(_saved_places(scene, node, is_innermost=depth == len(saved) - 1))
+        for places in choices:
+            audience = None
+            if saved[: depth + 1] == written[: depth + 1] and places != [node]:  # the copy would take the write too
+                audience = max(audience_of_result(scene, place, node) for place in places)
+            elif places == [node] and isinstance(node, ast.Call) and is_in_place_call(node):
+                audience = audience_of_result(scene, chain_of(node)[0], node)
+            edits = [suffixed(place, ".clone()") for place in places]
+            yield Candidate(f"let backward keep a copy of {brief(places[0])}", edits, _promise(scene), audience)
+        if choices:
+            return
+
+
+def _saved_places(scene: Scene, node: ast.expr | ast.stmt, is_innermost: bool) -> Iterator[list[ast.expr]]:
+    """The ways in which the code may spell the tensor that it saves, likeliest first."""
+    overwrite = scene.overwrite
+    if overwrite and overwrite.slot.startswith("result"):
+        if isinstance(node, ast.expr) and not isinstance(scene.source.parent(node), ast.Expr):
+            yield [node]
+        return
     words = {last_word(name) for name in scene.finding.names[:1]}
     words |= {last_word(name.text) for name in overwrite.tensor.names} if overwrite else set()
-    for span in scene.frames("saved")[::-1]:
-        node = scene.source.node_at(span)
-        if not isinstance(node, ast.expr):
-            continue
-        if overwrite and overwrite.slot.startswith("result"):
-            places = [node]
-        else:
-            references = (one for one in ast.walk(node) if isinstance(one, REFERENCES) and is_dotted(one))
-            places = [
-                _with_subscripts(scene, one)
-                for one in references
-                if last_word(text(one)) in words and _is_operand(scene, one)
-            ]
-        if places:
-            edits = [suffixed(place, ".clone()") for place in places]
-            yield Candidate(f"let backward keep a copy of {brief(places[0])}", edits, _promise(scene))
-            return
+    roots = _operands(node)
+    references = [
+        one
+        for root in roots
+        for one in ast.walk(root)
+        if isinstance(one, REFERENCES) and is_dotted(one) and _is_operand(scene, one)
+    ]
+    if named := [_with_subscripts(scene, one) for one in references if last_word(text(one)) in words]:
+        yield named
+    if is_innermost:  # it may go by another name here
+        others = [one for one in roots if is_dotted(viewed(one)) and one not in named]
+        yield from ([one] for one in others[:_MOST_OPERANDS])
+
+
+def _operands(node: ast.expr | ast.stmt) -> list[ast.expr]:
+    """Those that the code only reads."""
+    if isinstance(node, ast.AugAssign):
+        return [node.value]
+    if isinstance(node, ast.BinOp):
+        return [node.left, node.right]
+    if not isinstance(node, ast.Call):
+        return [node] if isinstance(node, ast.expr) else []
+    inner = receiver(node)
+    is_tensor = inner is not None and text(inner) not in (*NAMESPACES, "self")
+    operands = [*([inner] if inner is not None and is_tensor else []), *node.args]
+    writes = is_in_place_call(node) or is_true(keyword(node, "inplace"))
+    return [*operands[writes:], *(one.value for one in node.keywords if one.arg != "out")]
 
 
 def clone_view(scene: Scene) -> Iterator[Candidate]:
@@ -113,16 +161,6 @@ def _promise(scene: Scene) -> Promise:
 def _written(scene: Scene) -> ast.expr | None:
     target = written_by(scene.statement) if scene.statement else None
     return viewed(target) if target is not None and is_dotted(viewed(target)) else None
-
-
-def _overwrite(scene: Scene) -> Overwrite | None:
-    overwrites = [failure.overwrite for failure in scene.record.failures]
-    overwrites += [hidden.overwrite for hidden in scene.record.hidden_writes]
-    frames = scene.frames("written")
-    return next(
-        (one for one in overwrites if one and one.write and scene.evidence.stack(one.write.stack).frames == frames),
-        None,
-    )
 
 
 def _with_subscripts(scene: Scene, node: ast.expr) -> ast.expr:

@@ -6,10 +6,12 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.diagnose.flow import last_word
-from gradscope.diagnose.source import called_name, is_dotted, targets_of
-from gradscope.repair.edits import SAME_TRAINING, Candidate, Edit, Replace, SetKeyword, renamed
+from gradscope.diagnose.source import called_name, targets_of
+from gradscope.record.places import Stack
+from gradscope.repair.aliases import audience_of_rebinding, audience_of_result
+from gradscope.repair.edits import SAME_TRAINING, Audience, Candidate, Edit, Replace, SetKeyword, renamed
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import assigned, brief, chain_of, is_in_place_call, is_true, keyword, reads, text, viewed
+from gradscope.repair.syntax import NAMESPACES, brief, chain_of, is_in_place_call, is_true, keyword, text
 
 _ACTIVATIONS_WITH_FLAG_FIRST = ("ReLU", "ReLU6", "SiLU", "SELU", "Mish", "Hardswish", "Hardsigmoid")
 _NO_NEW_TENSOR_FORM = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "fill_diagonal_", "bernoulli_"}
@@ -21,89 +23,91 @@ def out_of_place(scene: Scene) -> Iterator[Candidate]:
     assert statement is not None
     summary = f"make a new tensor in {brief(statement)}"
     if isinstance(node, ast.Call) and is_in_place_call(node):
-        if edits := _without_underscores(scene, node, statement):
-            yield Candidate(summary, edits, SAME_TRAINING)
-    elif isinstance(statement, ast.AugAssign) and may_rebind(scene, statement.target, statement):
+        yield from _without_underscores(scene, summary, node)
+    elif isinstance(statement, ast.AugAssign):
         operation = text(ast.BinOp(ast.Name("$0"), statement.op, ast.Name("$1")))
         edit = Replace(statement, f"$0 = {operation}", (statement.target, statement.value))
-        yield Candidate(summary, [edit], SAME_TRAINING)
+        yield Candidate(summary, [edit], SAME_TRAINING, audience_of_rebinding(scene, statement.target, statement))
 
 
 def drop_inplace(scene: Scene) -> Iterator[Candidate]:
-    call, statement = scene.call("written"), scene.statement
-    if call is None or statement is None:
+    call = scene.call("written")
+    if call is None:
         return
     for name in ("inplace", "out"):
         if (value := keyword(call, name)) is not None:
-            edits: list[Edit] = [SetKeyword(call, name, None)]
             target = value if name == "out" else next(iter(call.args), value)
-            if isinstance(statement, ast.Expr) and statement.value is call:
-                if not may_rebind(scene, target, statement):
-                    return
-                edits.append(Replace(statement, "$0 = $1", (target, call)))
-            yield Candidate(f"remove {name}= from {brief(call)}", edits, SAME_TRAINING)
+            summary = f"remove {name}= from {brief(call)}"
+            yield _using_result(scene, summary, [SetKeyword(call, name, None)], target, call)
             return
     suspects = _inplace_modules(scene)
     groups = [[one] for one in suspects[:_MOST_SUSPECTS]] + [suspects] * (len(suspects) > 1)
     for group in groups:
         lines = ", ".join(str(one.lineno) for one in group)
-        yield Candidate(f"remove inplace=True on line {lines}", list(map(_not_in_place, group)), SAME_TRAINING)
+        edits, audience = list(map(_not_in_place, group)), _audience_of_modules(scene, group, call)
+        yield Candidate(f"remove inplace=True on line {lines}", edits, SAME_TRAINING, audience)
 
 
-def may_rebind(scene: Scene, target: ast.expr, statement: ast.stmt) -> bool:
-    """Whether all who should see the write would see a new tensor under this name."""
-    if not is_dotted(target):
-        return False
-    if isinstance(target, ast.Attribute):
-        return target.attr != "data"
-    if not _is_read_after(scene, text(target), statement):
-        return False  # the write is for the sake of another name
-    name = text(target)
-    if any(isinstance(loop, ast.For) and name in assigned(loop.target) for loop in scene.loops_around(statement)):
-        return False  # it is an item of a container
-    assignments = (one for one in ast.walk(scene.scope_of(statement)) if isinstance(one, ast.Assign))
-    bases = [viewed(one.value) for one in assignments if one.lineno < statement.lineno and name in assigned(one)]
-    return not any(is_dotted(base) and text(base) != name and _outlives(scene, base, statement) for base in bases)
-
-
-def _outlives(scene: Scene, tensor: ast.expr, statement: ast.stmt) -> bool:
-    return isinstance(tensor, ast.Attribute) or _is_read_after(scene, text(tensor), statement, loops=False)
-
-
-def _is_read_after(scene: Scene, name: str, statement: ast.stmt, loops: bool = True) -> bool:
-    places = reads(scene.scope_of(statement), name)
-    repeated = [place for loop in scene.loops_around(statement) if loops for place in reads(loop, name)]
-    return any(place.lineno > (statement.end_lineno or 0) for place in places) or any(
-        place.lineno < statement.lineno for place in repeated
-    )
-
-
-def _without_underscores(scene: Scene, call: ast.Call, statement: ast.stmt) -> list[Edit]:
+def _without_underscores(scene: Scene, summary: str, call: ast.Call) -> Iterator[Candidate]:
     chains = (chain_of(one) for one in scene.source.ancestors(call) if isinstance(one, ast.Call))
     target, calls = [(call, []), *(chain for chain in chains if call in chain[1])][-1]
-    call = calls[-1] if calls else call
-    if text(target) in ("torch", "F"):
-        target = next(iter(call.args), target)
     if not calls or any(called_name(one) in _NO_NEW_TENSOR_FORM for one in calls):
-        return []
+        return
+    if text(target) in NAMESPACES:
+        target = next(iter(calls[0].args), target)
     edits: list[Edit] = [renamed(one.func, one.func.attr[:-1]) for one in calls if isinstance(one.func, ast.Attribute)]
-    if isinstance(statement, ast.Expr) and statement.value is call:
-        return [*edits, Replace(statement, "$0 = $1", (target, call))] if may_rebind(scene, target, statement) else []
-    base = viewed(target)
-    return [] if _outlives(scene, base, statement) and text(base) not in assigned(statement) else edits
+    yield _using_result(scene, summary, edits, target, calls[-1])
+
+
+def _using_result(scene: Scene, summary: str, edits: list[Edit], target: ast.expr, call: ast.Call) -> Candidate:
+    """For edits after which the call returns a new tensor, and leaves `target` alone."""
+    statement = scene.source.parent(call)
+    if not isinstance(statement, ast.Expr):
+        return Candidate(summary, edits, SAME_TRAINING, audience_of_result(scene, target, call))
+    edits = [*edits, Replace(statement, "$0 = $1", (target, call))]
+    return Candidate(summary, edits, SAME_TRAINING, audience_of_rebinding(scene, target, statement))
+
+
+def _audience_of_modules(scene: Scene, makers: list[ast.Call], faulty: ast.Call) -> Audience:
+    """The flag holds for every call of a module, and not only for the faulty one."""
+    stores = (scene.around(one)[0] for one in makers)
+    names = {
+        last_word(text(one)) for store in stores if getattr(store, "value", None) in makers for one in targets_of(store)
+    }
+    calls = [one for one in scene.nodes if isinstance(one, ast.Call) and called_name(one) in names]
+    if _writes_to_argument(scene):
+        calls.append(faulty)
+    found = (
+        Audience.OTHERS
+        if isinstance(scene.source.parent(call), ast.Expr)
+        else audience_of_result(scene, call.args[0], call)
+        for call in calls
+        if call.args
+    )
+    return max(found, default=Audience.NOBODY)
+
+
+def _writes_to_argument(scene: Scene) -> bool:
+    """A later layer of a sequence gets the result of the layer before it."""
+    stack = _writing_stack(scene)
+    position = stack.module.rpartition(".")[2] if stack else ""
+    return not (position.isdigit() and int(position)) and not scene.is_made_under(len(scene.frames("written")) - 1)
+
+
+def _writing_stack(scene: Scene) -> Stack | None:
+    frames = scene.frames("written")
+    return next((one for one in scene.record.stacks if one.frames == frames and one.library and one.module), None)
 
 
 def _inplace_modules(scene: Scene) -> list[ast.Call]:
     """Where the module that wrote may have been made. Those stored under a name on its path come first."""
-    frames = scene.frames("written")
-    stack = next((one for one in scene.record.stacks if one.frames == frames and one.library and one.module), None)
+    stack = _writing_stack(scene)
     if stack is None:
         return []
     path = [word for word in stack.module.split(".") if not word.isdigit()]
     flagged = [
         node
-        for file in scene.source.files()
-        for node in ast.walk(scene.source.tree(file))
+        for node in scene.nodes
         if isinstance(node, ast.Call) and called_name(node)[:1].isupper() and _has_flag(node)
     ]
     for word in path[::-1]:

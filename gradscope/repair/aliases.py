@@ -1,0 +1,167 @@
+"""Who else could see a write in place, as far as the source shows."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from gradscope.diagnose.flow import last_word
+from gradscope.diagnose.source import FUNCTIONS, called_name, is_dotted, targets_of
+from gradscope.repair.edits import Audience
+from gradscope.repair.lifetimes import Lifetimes
+from gradscope.repair.scene import Scene
+from gradscope.repair.syntax import COLLECTORS, assigned, contains, elements, keyword, shared_with, text
+
+
+def audience_of_rebinding(scene: Scene, target: ast.expr, write: ast.AST) -> Audience:
+    """Who would miss the write, if `target` were bound to a new tensor instead."""
+    if not is_dotted(target) or getattr(target, "attr", "") in ("data", "grad", "T", "mT"):
+        return Audience.OTHERS
+    if not Lifetimes(scene).is_read_after(text(target), write):
+        return Audience.OTHERS  # the write can only be for the sake of another name
+    return _Search(scene, rebound=(text(target), write)).among(target, write, write)
+
+
+def audience_of_result(scene: Scene, tensor: ast.expr, call: ast.AST) -> Audience:
+    """Who would miss the write to `tensor`, if only the result of the call showed it."""
+    return _Search(scene).among(tensor, call, call)
+
+
+class _Search:
+    """Follows a tensor back from a write, through assignments and callers, to the call that made it."""
+
+    def __init__(self, scene: Scene, rebound: tuple[str, ast.AST] | None = None) -> None:
+        self._scene = scene
+        self._lifetimes = Lifetimes(scene)
+        self._rebound = rebound
+        self._seen: set[tuple[ast.AST, ast.AST]] = set()
+
+    def among(self, value: ast.expr, place: ast.AST, write: ast.AST) -> Audience:
+        """`value` is computed at `place`, and `write` is the code of the same function under which it is written."""
+        if (value, write) in self._seen:
+            return Audience.NOBODY
+        self._seen.add((value, write))
+        found = (self._of_variable(one, place, write) for one in shared_with(value) if is_dotted(one))
+        return max(found, default=Audience.NOBODY)
+
+    def _of_variable(self, variable: ast.expr, place: ast.AST, write: ast.AST) -> Audience:
+        name = text(variable)
+        if (name, write) != self._rebound and self._lifetimes.is_read_after(name, write):
+            return Audience.OTHERS
+        past = self._lifetimes.past(name, place)
+        since = past.statements if place is write else [*past.statements, *self._lifetimes.between(place, write)]
+        if self._is_handed_on(name, since, write):
+            return Audience.OTHERS
+        found = [self._of_binding(name, one, write) for one in past.bindings]
+        if past.from_outside:
+            found.append(self._from_outside(name, write))
+        return max(found, default=Audience.NOBODY)
+
+    def _of_binding(self, name: str, binding: ast.stmt, write: ast.AST) -> Audience:
+        if isinstance(binding, ast.For):
+            return max(Audience.UNKNOWN, self.among(binding.iter, binding, write))
+        if not isinstance(binding, (ast.Assign, ast.AnnAssign)) or binding.value is None:
+            return Audience.UNKNOWN
+        own = next((one for one in targets_of(binding) if name in assigned(one)), None)
+        if any(self._is_heard(one, binding, write) for one in targets_of(binding) if one is not own):
+            return Audience.OTHERS
+        value = binding.value
+        if isinstance(own, ast.Tuple) and isinstance(value, ast.Tuple) and len(own.elts) == len(value.elts):
+            value = next(item for part, item in zip(own.elts, value.elts, strict=True) if name in assigned(part))
+        return self.among(value, binding, write)
+
+    def _from_outside(self, name: str, write: ast.AST) -> Audience:
+        function = self._scene.scope_of(write)
+        if isinstance(function, FUNCTIONS) and name in _parameters(function):
+            arguments = ((_argument(call, function, name), call) for call in self._callers(function))
+            found = [self.among(argument, call, call) for argument, call in arguments if argument is not None]
+            return max([Audience.UNKNOWN, *found])  # there may be callers that the source does not show
+        if isinstance(function, ast.Module) and "." not in name:
+            return Audience.NOBODY  # it is unbound on this path
+        return Audience.OTHERS if self._is_shared_elsewhere(name, write) else Audience.UNKNOWN
+
+    def _callers(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[ast.Call]:
+        scene = self._scene
+        nodes = [scene.source.node_at(span) for span in scene.frames("written")]
+        for depth, (outer, inner) in enumerate(pairwise(nodes)):
+            # Through a container such as nn.Sequential, the function gets another tensor than the call's argument.
+            is_direct = not scene.is_made_under(depth)
+            if isinstance(outer, ast.Call) and inner is not None and scene.scope_of(inner) is function and is_direct:
+                yield outer
+        if function.name != "forward":
+            yield from (one for one in scene.nodes if isinstance(one, ast.Call) and called_name(one) == function.name)
+
+    def _is_handed_on(self, name: str, statements: Sequence[ast.stmt], write: ast.AST) -> bool:
+        """Whether one of the statements gives the tensor a second holder that outlasts the write."""
+        for statement in statements:
+            for holder, value in _stores(statement):
+                is_same = any(text(one) == name for one in shared_with(value))
+                if is_same and text(holder) != name and self._is_heard(holder, statement, write):
+                    return True
+        return False
+
+    def _is_heard(self, holder: ast.expr, store: ast.stmt, write: ast.AST) -> bool:
+        if (holder, write) in self._seen:
+            return False
+        self._seen.add((holder, write))
+        for one in (each for part in elements(holder) for each in shared_with(part)):
+            name = text(one)
+            if (name, write) == self._rebound:
+                continue
+            if not isinstance(one, ast.Name) or self._lifetimes.is_read_after(name, write):
+                return True
+            is_container = isinstance(one.ctx, ast.Load)  # which has holders of its own
+            if is_container and self.among(one, store, write) is not Audience.NOBODY:
+                return True
+            if self._is_handed_on(name, self._lifetimes.between(store, write), write):
+                return True
+        return False
+
+    def _is_shared_elsewhere(self, name: str, write: ast.AST) -> bool:
+        """Whether another function gives an attribute or a global a tensor that has a second holder."""
+        scene, word = self._scene, last_word(name)
+
+        def is_it(node: ast.expr) -> bool:
+            return is_dotted(node) and last_word(text(node)) == word and ("." in text(node)) == ("." in name)
+
+        for statement in (one for one in scene.nodes if isinstance(one, ast.stmt) and not contains(one, write)):
+            for holder, value in _stores(statement):
+                sources, scope = list(filter(is_dotted, shared_with(value))), scene.scope_of(statement)
+                if is_it(holder):
+                    given = _parameters(scope) if isinstance(scope, FUNCTIONS) else []
+                    if any(not is_it(one) and (not isinstance(one, ast.Name) or one.id in given) for one in sources):
+                        return True
+                elif any(map(is_it, sources)) and not _is_local(holder, statement, scope):
+                    return True
+        return False
+
+
+def _stores(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Each holder to which a simple statement gives a value, with that value."""
+    value = getattr(statement, "value", None)
+    if isinstance(statement, ast.Expr) and isinstance(value, ast.Call) and called_name(value) in COLLECTORS:
+        if isinstance(value.func, ast.Attribute):
+            yield from ((value.func.value, one) for one in (*value.args, *(each.value for each in value.keywords)))
+    elif isinstance(statement, ast.AugAssign):
+        if isinstance(value, (ast.List, ast.Tuple, ast.Dict)):
+            yield statement.target, value
+    elif value is not None:
+        for target in targets_of(statement):
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+                yield from zip(target.elts, value.elts, strict=True)
+            else:
+                yield target, value
+
+
+def _is_local(holder: ast.expr, store: ast.stmt, scope: ast.AST) -> bool:
+    return isinstance(store, ast.Assign) and isinstance(holder, ast.Name) and not isinstance(scope, ast.Module)
+
+
+def _parameters(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
+    return [one.arg for one in ast.walk(function.args) if isinstance(one, ast.arg)]
+
+
+def _argument(call: ast.Call, function: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> ast.expr | None:
+    names = [one.arg for one in (*function.args.posonlyargs, *function.args.args) if one.arg not in ("self", "cls")]
+    return keyword(call, name) or dict(zip(names, call.args, strict=False)).get(name)
