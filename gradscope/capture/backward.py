@@ -103,7 +103,7 @@ class Pass:
                 marks |= leaf.value.marks
                 if type(stamp) is Stamp and not stamp.visits:
                     stamp.visits = 1
-                    stamp.site.walked += 1
+                    stamp.site.accumulators += 1
                 continue
             if type(stamp) is not Stamp:
                 stamp = session.anomaly.stamp_late(node)

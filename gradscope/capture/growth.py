@@ -60,7 +60,7 @@ class Growth:
     def check(self, site: Site) -> None:
         """Called now and then as a line makes nodes, for loops that have no backward call to end an iteration."""
         trend, live = self.watch(site), site.live_nodes()
-        if site.walked:
+        if site.walked or site.accumulators:
             site.check_at = sys.maxsize
             return
         site.check_at = site.made + max(1, min(SMALLEST_PILE - live, 4), live // 8)
@@ -108,6 +108,7 @@ class Growth:
         for site, trend in list(self._trends.items()):
             if pile := trend.pile:
                 pile.made, pile.walked, pile.rewalked = site.made, site.walked, site.rewalked
+                pile.accumulators = site.accumulators
                 pile.peak, pile.bytes_per_node = max(pile.peak, site.live_nodes()), site.bytes_per_node
                 piles.append(pile)
         return piles, list(self._holders.values())

@@ -48,7 +48,7 @@ class Site:
         self.path: list[tuple[int, Position, int]] = []  # every frame's code, position and offset, outermost first
         self.relay = _relay
         self.checkpoint: tuple[StackId, StackId] | None = None  # the stack outside a checkpoint call, and inside it
-        self.made = self.walked = self.rewalked = 0
+        self.made = self.walked = self.rewalked = self.accumulators = 0
         self.check_at = 0  # the value of `made` at which growth looks at this site again
         self.bytes_per_node = 0
         # Each node's stamp refers to one of these, so that reference counts give live nodes at no cost.

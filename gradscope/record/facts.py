@@ -73,6 +73,7 @@ class Pile(Struct, omit_defaults=True):
     peak: int = 0
     made: int = 0
     walked: int = 0  # of those made, how many a backward call ran through
+    accumulators: int = 0  # the leaves' own nodes, which later graphs share; not counted in `walked`
     rewalked: int = 0  # further visits by later backward calls
     iterations: int = 0  # the longest run of iterations over which the pile grew
     spent: int = 0  # at the peak, how many were already freed

@@ -266,6 +266,11 @@ opt, schedule = (opt := sgd(model)), torch.optim.lr_scheduler.StepLR(opt, 2)
 model(x)
 for _ in range(6):
     opt.step(); schedule.step()
+=== kept gradient accumulators
+model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(10)))
+opt, kept = sgd(model), [weight.view_as(weight).grad_fn.next_functions[0][0] for weight in model.parameters()]
+for _ in range(8):
+    opt.zero_grad(); F.mse_loss(model(x), x).backward(); opt.step()
 === collocation points that require grad
 model = mlp()
 opt = sgd(model)

@@ -276,6 +276,13 @@ layers, h = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), x.requires_grad_()
 for layer in layers:
     h = checkpoint(lambda t: layer(t).tanh(), h, use_reentrant=False)  # cause
 h.sum().backward()
+=== an average that is the first to use the weights after a step | graph-growth | average
+model = mlp()
+opt, average = sgd(model), {name: weight.detach() for name, weight in model.named_parameters()}
+for _ in range(10):
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
+    for name, weight in model.named_parameters():
+        average[name] = torch.lerp(average[name], weight, 0.01)  # cause
 === backward without parentheses | grad-lifecycle | opt | loss.backward()
 model = mlp()
 opt = sgd(model)

@@ -43,7 +43,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
 def _leaks(evidence: Evidence, pile: Pile) -> bool:
     if pile.iterations:
         return pile.spent >= SPENT_NODES or not pile.walked or pile.rewalked >= 2 * pile.walked
-    return not pile.walked and pile.peak >= PASSES_WITHOUT_BACKWARD and not _is_unrolling(evidence, pile)
+    passes = pile.peak - pile.accumulators
+    return not pile.walked and passes >= PASSES_WITHOUT_BACKWARD and not _is_unrolling(evidence, pile)
 
 
 def _is_unrolling(evidence: Evidence, pile: Pile) -> bool:
