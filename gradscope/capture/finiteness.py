@@ -111,8 +111,10 @@ class Finiteness:
             if leaf is not None:
                 facts, norms[leaf] = leaf.facts, norm
                 facts.last_norm = norm if finite else None
-                if norm and not norm <= facts.peak_norm:
-                    facts.peak_norm = norm if finite else max(facts.peak_norm, 1.0)
+                if not finite:
+                    facts.was_nonfinite = True
+                elif norm > facts.peak_norm:
+                    facts.peak_norm = norm
                 elif not norm and not watch.thorough and leaf.id not in self._starved:
                     self._starved.add(leaf.id)
                     self._look_closely = len(self._session.record.blockages) < MOST_BLOCKAGES

@@ -80,7 +80,7 @@ def _verdict(evidence: Evidence, report: Report, index: ParameterId, cut_in_cras
     if not (one.gradients or one.differentiated):
         return "it gets no gradient" + (", and is moved by hand" if one.moved else "")
     if one.last_norm == 0:
-        return "its gradient has become zero" if one.peak_norm else "its gradient is always zero"
+        return "its gradient has become zero" if one.had_slope else "its gradient is always zero"
     if math.isnan(last_norm(one) or 0):
         return "its last gradient was NaN or infinite"
     if one.moved:
@@ -123,7 +123,7 @@ def _norm(evidence: Evidence, group: list[ParameterId]) -> str:
     total = f"{math.hypot(*by_name.values()):.3g} at the end"
     highest = max(norms, key=lambda index: parameters[index].peak_norm)
     peak = parameters[highest].peak_norm
-    if not peak:
+    if not any(parameters[index].had_slope for index in norms):
         return "0 throughout"
     if len(by_name) == 1:
         return f"{total}, {peak:.3g} at its peak"

@@ -27,7 +27,7 @@ def is_template(parameter: Parameter) -> bool:
 
 def last_norm(parameter: Parameter) -> float | None:
     """NaN if it was not finite, and None if it was never measured. JSON holds both as null."""
-    return math.nan if parameter.last_norm is None and parameter.peak_norm else parameter.last_norm
+    return math.nan if parameter.last_norm is None and parameter.was_nonfinite else parameter.last_norm
 
 
 def origins(record: Record) -> dict[ParameterId, Origin]:

@@ -41,12 +41,18 @@ class Parameter(Struct, omit_defaults=True):
     gradients: int = 0  # times that `.grad` was filled, by backward or by hand
     exposed: bool = False  # a hook or a shared buffer sees its gradient
     last_norm: float | None = None  # None when never measured, or not finite
-    peak_norm: float = 0.0
+    peak_norm: float = 0.0  # of the finite ones
+    was_nonfinite: bool = False
     optimizers: tuple[int, ...] = ()  # indices into `Record.optimizers`
     updated: StackId | None = None  # the latest write by hand after training began
     loaded: bool = False  # filled by `load_state_dict`
     moved: bool = False
     alias_of: ParameterId | None = None  # a detached twin of that parameter
+
+    @property
+    def had_slope(self) -> bool:
+        """Its gradient was other than zero at some time."""
+        return self.was_nonfinite or self.peak_norm > 0
 
 
 class Optimizer(Struct, omit_defaults=True):

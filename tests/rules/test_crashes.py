@@ -212,6 +212,17 @@ for _ in range(2):
     (x @ w).sum().backward()
     step = 0.1 * w.grad
     w = w - step  # cause
+=== an update that rebinds under no_grad | graph-cut | w | in place
+w = torch.randn(4, 1, requires_grad=True)
+for _ in range(3):
+    F.mse_loss(x @ w, y).backward()
+    with torch.no_grad():
+        w = w - 0.1 * w.grad  # cause
+=== an update that rebinds to a detached tensor | graph-cut | w | requires_grad_()
+w = torch.randn(4, 1, requires_grad=True)
+for _ in range(3):
+    (slope,) = torch.autograd.grad(F.mse_loss(x @ w, y), w)
+    w = (w - 0.1 * slope).detach()  # cause
 === a slice made after the forward pass | unused-input | column | slice
 x.requires_grad_()
 out = mlp()(x).sum()

@@ -283,6 +283,17 @@ for _ in range(10):
     opt.zero_grad(); model(x).sum().backward(); opt.step()
     for name, weight in model.named_parameters():
         average[name] = torch.lerp(average[name], weight, 0.01)  # cause
+=== a layer made in forward | not-optimized | Linear | __init__
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 8)
+    def forward(self, t):
+        return nn.Linear(8, 1)(self.body(t))  # cause
+model = Net()
+opt = sgd(model)
+for _ in range(6):
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
 === backward without parentheses | grad-lifecycle | opt | loss.backward()
 model = mlp()
 opt = sgd(model)

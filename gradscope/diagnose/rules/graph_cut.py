@@ -32,7 +32,10 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     name = evidence.tensor_name(root, failure.stack)
     what = named(name, "the loss")
     needed = evidence.site(failure.stack, f"{what} has no history here", "needed")
-    cut = cuts.likeliest(evidence, cuts.observed(evidence, root.marks) + cuts.inferred(evidence, failure.stack))
+    observed = cuts.observed(evidence, root.marks)
+    if update := _update_by_hand(evidence, observed, failure):
+        return _replaced_by_update(evidence, update, what, needed)
+    cut = cuts.likeliest(evidence, observed + cuts.inferred(evidence, failure.stack))
     if cut is None:
         return _never_tracked(evidence, failure, root, what, needed)
     account = cuts.account_of(evidence, cut)
@@ -48,6 +51,34 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         (*account.notes, _WRONG_FIX),
         remedy=account.remedy,
         story=_until_the_cut(evidence, cut, account.aside),
+    )
+
+
+def _update_by_hand(evidence: Evidence, observed: list[Cut], failure: Failure) -> Cut | None:
+    """The loss is computed from its own earlier gradient, and from a cut copy of what that gradient was taken of."""
+    behind = (evidence.record.graphs[cut.mark.graph] for cut in observed if cut.mark.graph is not None)
+    earlier = cuts.observed(evidence, {mark for graph in behind for node in graph.nodes for mark in node.marks})
+    own = next(
+        (cut for cut in observed + earlier if (cut.mark.kind, cut.mark.stack) == ("gradient", failure.stack)), None
+    )
+    if own is None:
+        return None
+    updates = (cut for cut in observed if cut.mark.order > own.mark.order and cut.sources & own.sources)
+    return min(updates, key=lambda cut: cut.mark.order, default=None)
+
+
+def _replaced_by_update(evidence: Evidence, cut: Cut, what: str, needed: Site | None) -> Finding:
+    name = evidence.owners(cut.sources)[0]
+    return Finding(
+        "graph-cut",
+        "error",
+        f"{what} has no history: the update replaced `{name}` with a tensor that does not require grad",
+        evidence.site(cut.mark.stack, f"this makes a new tensor, which takes the place of `{name}`", "cut") or needed,
+        some(needed),
+        gather(name, evidence.names_at(cut.mark.stack)),
+        f"update it in place under torch.no_grad(), as in `{name} -= step`, and clear its .grad;"
+        " or call requires_grad_() on the new tensor",
+        (_WRONG_FIX,),
     )
 
 
@@ -121,7 +152,7 @@ def _flat_paths(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Fi
         behind = {
             one for one in graphs.parameters_in(graph, graphs.upstream(graph, [index])) if evidence.is_trained(one)
         }
-        cut_off = {one for one in behind - fed if not evidence.record.parameters[one].peak_norm}
+        cut_off = {one for one in behind - fed if not evidence.record.parameters[one].had_slope}
         if not (cut_off or (behind and index in in_dead_terms)):
             continue
         node, owners = graph.nodes[index], evidence.owners(cut_off)

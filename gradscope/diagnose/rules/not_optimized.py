@@ -117,7 +117,7 @@ def _steps_that_change_nothing(evidence: Evidence) -> Iterator[Finding]:
     """An optimizer of the user's own computes with the weights, and never writes to them."""
     record = evidence.record
     for index, optimizer in enumerate(record.optimizers):
-        held = {at for at, one in enumerate(record.parameters) if index in one.optimizers and one.peak_norm}
+        held = {at for at, one in enumerate(record.parameters) if index in one.optimizers and one.had_slope}
         if optimizer.steps < STEPS_TO_MOVE or any(
             record.parameters[at].moved or record.parameters[at].instances > 1 for at in held
         ):
@@ -192,6 +192,8 @@ def _reason(
             f"make `{name}` after the model has its final parameters; to change a weight's values,"
             " use copy_() under torch.no_grad()"
         )
+        if one.instances > 2 and any(span.function == "forward" for span in evidence.stack(one.born).frames):
+            advice = "make it once, in __init__: here each forward pass gets new random weights"
         return Reason(_LATE, cause, advice, idle=every)
     if twins:
         cause = evidence.site(
