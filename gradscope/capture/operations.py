@@ -43,6 +43,7 @@ _SINGULAR = _names(
 )
 _CUTS: dict[str, MarkKind] = {
     "detach": "detach", "data": "data", "tensor": "copy", "new_tensor": "copy", "as_tensor": "copy", "asarray": "copy",
+    "Variable": "detach",
 }  # fmt: skip
 _SPECIAL = _names(
     f"grad grad= data= requires_grad= requires_grad_ detach_ register_hook retain_grad {GRAD_MODE_SWITCH}"

@@ -16,9 +16,9 @@ class Patches:
         if not hasattr(owner, name):
             self._limits.append(f"this torch has no `{name}`, so {loss}")
             return False
-        stored = vars(owner)[name]
+        stored = vars(owner).get(name)
         setattr(owner, name, wrapper(getattr(owner, name)))
-        self.on_undo(lambda: setattr(owner, name, stored))
+        self.on_undo(lambda: delattr(owner, name) if stored is None else setattr(owner, name, stored))
         return True
 
     def on_undo(self, action: Callable[[], object]) -> None:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd import Variable
 from torch.compiler import is_compiling
 
 from gradscope.capture import internals
@@ -36,6 +37,7 @@ class Presence:
         patches.wrap(torch.overrides, "has_torch_function", self._override_check, "inference fast paths are off")
         check = torch.overrides.has_torch_function
         patches.wrap(torch.nn.functional, DETOUR, self._handover, "tracing is slower")
+        patches.wrap(type(Variable), "__call__", self._variable_maker, "a cut by Variable() is not seen")
         patches.wrap(threading.Thread, internals.THREAD_START, self._thread_starter, "threads are only partly seen")
         self._add()
         patches.on_undo(self._remove)
@@ -113,6 +115,23 @@ class Presence:
                 push_mode(observer)
 
         return handle_torch_function
+
+    def _variable_maker(self, _bound: object) -> Callable[..., Any]:
+        """`Variable(x)` detaches `x`, and is the one such call that torch shows to no mode."""
+        make: Any = functools.partial(type.__call__, Variable)
+        make.__name__ = "Variable"
+
+        def __call__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            is_plain = cls is Variable and args and type(args[0]) in _PLAIN_ARGUMENTS
+            if is_compiling() or not (is_plain and self._is_alone()):
+                return type.__call__(cls, *args, **kwargs)
+            pop_mode()
+            try:
+                return self._observer.__torch_function__(make, (), args, kwargs, sys._getframe(1))
+            finally:
+                push_mode(self._observer)
+
+        return __call__
 
     def _override_check(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
         """Attention modules give up their fast path, which computes other numbers, when any mode is active."""

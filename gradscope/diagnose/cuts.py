@@ -173,6 +173,8 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
         return f"`{call}`", f"keep the tensor itself in the loss, and use {call} only for logging", "keep-tensor"
     if mark.kind == "detach" and evidence.stack(mark.stack).library == "torch.nn.modules.module":
         return "`state_dict()`", "use named_parameters(): the tensors of a state_dict are detached", ""
+    if op == "Variable":
+        return "`Variable(...)`", "use the tensor itself: wrapping it starts a new graph", "remove-detach"
     if mark.kind == "discrete" and op in ("gt", "ge", "lt", "le", "eq", "ne"):
         return (
             "the comparison",

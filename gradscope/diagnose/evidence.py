@@ -145,14 +145,18 @@ class Evidence:
     def birthplace(self, parameter: ParameterId) -> Span | None:
         """The line that gave a parameter its place in the model, rather than a factory that many lines call."""
         facts = self.record.parameters[parameter]
-        words, frames = set(re.findall(r"[^\W\d]\w*", facts.name)), self.stack(facts.born).frames[::-1]
+        return self.assignment_of(facts.name, self.stack(facts.born).frames[::-1]) or self.span(facts.born)
+
+    def assignment_of(self, name: str, frames: Iterable[Span]) -> Span | None:
+        """The first of these frames whose statement assigns to a part of a dotted name."""
+        words = set(re.findall(r"[^\W\d]\w*", name))
         assigns = (
             span
             for span in frames
             for target in targets_of(self.source.statement_at(span))
             if last_word(ast.unparse(target)) in words
         )
-        return next(assigns, self.span(facts.born))
+        return next(assigns, None)
 
     def optimizer_name(self, optimizer: int) -> str:
         facts = self.record.optimizers[optimizer]

@@ -247,6 +247,14 @@ except RuntimeError:
 del table, opt
 gc.collect()
 print("end")
+=== Variable
+import warnings
+from torch.autograd import Variable
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    wrapped = Variable(mlp()(x), volatile=True)
+print(wrapped, Variable(), isinstance(x, Variable), Variable(x).data_ptr() == x.data_ptr(), caught[0].lineno)
+print(torch.compile(lambda t: Variable(t) * 2, backend="eager")(y))
 === a default device in a thread
 import threading
 def work():
@@ -297,6 +305,7 @@ def test_same_output(body, _expected):
         "F.layer_norm(x, (5,))",
         "mlp()(x).backward()",
         "x.size(9)",
+        "torch.autograd.Variable(x.long(), requires_grad=True)",
         "raise type('Batch', (Exception,), {'exceptions': None})",
         "import dataclasses; raise dataclasses.make_dataclass('Frozen', [], bases=(Exception,), frozen=True)",
     ],
@@ -328,7 +337,7 @@ def test_a_thread_that_outlives_the_trace_computes_as_before(monkeypatch):
 def test_torch_is_as_it_was():
     def state():
         owners = (torch, torch.autograd, torch.fx.traceback, torch.overrides, torch.nn.Parameter, torch.optim.Optimizer)
-        owners += (torch.nn.functional,)
+        owners += (torch.nn.functional, type(torch.autograd.Variable))
         functions = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
         return functions, torch.is_anomaly_enabled(), internals.function_modes()
 

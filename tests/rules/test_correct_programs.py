@@ -271,6 +271,25 @@ model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(10)))
 opt, kept = sgd(model), [weight.view_as(weight).grad_fn.next_functions[0][0] for weight in model.parameters()]
 for _ in range(8):
     opt.zero_grad(); F.mse_loss(model(x), x).backward(); opt.step()
+=== Variables in the old style
+from torch.autograd import Variable
+cell, head, h = nn.RNNCell(4, 4), nn.Linear(4, 1), torch.zeros(6, 4)
+opt = sgd(cell, head)
+for _ in range(8):
+    h = cell(Variable(x, requires_grad=True), Variable(h))
+    opt.zero_grad(); F.mse_loss(head(h), Variable(y)).backward(); opt.step()
+=== a look ahead that rebinds the loop variable
+model, ahead = mlp(), []
+for _ in range(4):
+    model.zero_grad(); model(x).sum().backward()
+    for p in model.parameters():
+        p = p.detach() - 0.1 * p.grad
+        ahead.append(p)
+=== attention to a single key
+query, value = mlp(), mlp()
+opt = sgd(query, value)
+for _ in range(4):
+    opt.zero_grad(); F.mse_loss(query(x).softmax(-1) * value(x), y).backward(); opt.step()
 === collocation points that require grad
 model = mlp()
 opt = sgd(model)

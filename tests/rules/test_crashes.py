@@ -223,6 +223,15 @@ w = torch.randn(4, 1, requires_grad=True)
 for _ in range(3):
     (slope,) = torch.autograd.grad(F.mse_loss(x @ w, y), w)
     w = (w - 0.1 * slope).detach()  # cause
+=== an optimised image that is rebound | stale-graph | image | in place
+model, image = mlp().requires_grad_(False), x.clone().requires_grad_()
+opt = torch.optim.Adam([image])
+for _ in range(4):
+    opt.zero_grad(); model(image).square().mean().backward(); opt.step()
+    image = image.clamp(-1, 1)  # cause
+=== the second derivative of a line | graph-cut | slope | nonlinear
+(slope,) = torch.autograd.grad((3 * x.requires_grad_()).sum(), x, create_graph=True)  # cause
+torch.autograd.grad(slope.sum(), x)
 === a slice made after the forward pass | unused-input | column | slice
 x.requires_grad_()
 out = mlp()(x).sum()

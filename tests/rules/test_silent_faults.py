@@ -294,6 +294,43 @@ model = Net()
 opt = sgd(model)
 for _ in range(6):
     opt.zero_grad(); model(x).sum().backward(); opt.step()
+=== a loss wrapped in a Variable | graph-cut | loss | wrapping
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    loss = model(x).sum()
+    loss = torch.autograd.Variable(loss, requires_grad=True)  # cause
+    opt.zero_grad(); loss.backward(); opt.step()
+=== a cut value wrapped in a Variable | graph-cut | model | .data
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    value = model(x).data  # cause
+    opt.zero_grad(); torch.autograd.Variable(value, requires_grad=True).sum().backward(); opt.step()
+=== an update that rebinds the loop variable | not-optimized | model | in place
+model = mlp()
+for _ in range(4):
+    model.zero_grad(); model(x).sum().backward()
+    for p in model.parameters():
+        p = p - 0.1 * p.grad  # cause
+=== a model made again by a factory | not-optimized | model
+model = mlp()
+opt = sgd(model)
+model = mlp()  # cause
+for _ in range(4):
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
+=== cross entropy over one class | graph-cut | model | sigmoid
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    loss = F.cross_entropy(model(x), y.sigmoid())  # cause
+    opt.zero_grad(); loss.backward(); opt.step()
+=== a frozen model under a loss that was told to require grad | graph-cut | model | requires_grad_(True)
+model = mlp()
+opt = sgd(model)
+model.requires_grad_(False)  # cause
+for _ in range(4):
+    opt.zero_grad(); model(x).sum().requires_grad_().backward(); opt.step()
 === backward without parentheses | grad-lifecycle | opt | loss.backward()
 model = mlp()
 opt = sgd(model)

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradscope.diagnose import cuts, graphs, terms
+from gradscope.diagnose import cuts, flat_paths, terms
 from gradscope.diagnose.cuts import Cut
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.starvation import cuts_before, starved
-from gradscope.findings import Aside, Finding, Highlight, Severity, Site, Story
+from gradscope.findings import Aside, Finding, Severity, Site, Story
 from gradscope.record.facts import Failure, TensorFacts
-from gradscope.record.graph import Backward, Graph
+from gradscope.record.graph import Backward
 
-_FLAT = {"RoundBackward", "SignBackward", "FloorBackward", "CeilBackward", "TruncBackward", "HeavisideBackward"}
-_FLAT_DIVISIONS = {"DivBackward2", "DivBackward3"}  # with a rounding mode
 _WRONG_FIX = "setting requires_grad = True on the loss would silence the error, and nothing would learn"
 
 
@@ -108,7 +106,35 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             yield _silent(evidence, cut, call, node, "a term of the loss is a constant and trains nothing", "warning")
     for call in evidence.kept_calls:
         if graph := evidence.graph(call):
-            yield from _flat_paths(evidence, call, graph)
+            yield from list(flat_paths.through_steps(evidence, call, graph)) or flat_paths.through_softmax(
+                evidence, call, graph
+            )
+    if frozen := _all_frozen(evidence):
+        yield frozen
+
+
+def _all_frozen(evidence: Evidence) -> Finding | None:
+    """Backward runs, since something else requires grad, and no optimizer ever has a gradient to apply."""
+    record = evidence.record
+    stepping = [index for index, one in enumerate(record.optimizers) if one.steps]
+    held = {index for index, one in enumerate(record.parameters) if set(one.optimizers) & set(stepping)}
+    idle = all(record.optimizers[index].empty_steps == record.optimizers[index].steps > 1 for index in stepping)
+    if not (record.calls and held and idle) or any(record.parameters[one].trainable for one in held):
+        return None
+    owners, name = evidence.owners(held), evidence.optimizer_name(stepping[0])
+    frozen = next((mark.stack for mark in record.marks if mark.kind == "frozen" and mark.sources & held), None)
+    cause = evidence.site(frozen, f"{listed(owners)} frozen here", "cut")
+    stepped = evidence.site(record.optimizers[stepping[0]].stepped, "this step has no gradient to apply", "stepped")
+    return Finding(
+        "graph-cut",
+        "warning",
+        f"everything in `{name}` is frozen, so nothing learns",
+        cause or stepped,
+        some(stepped if cause else None),
+        gather(owners[:3], name, evidence.names_at(frozen)),
+        "call requires_grad_(True) on the modules that should learn; `module.requires_grad = True` has no effect",
+        parameters=tuple(sorted(held)),
+    )
 
 
 def _silent(evidence: Evidence, cut: Cut, call: Backward, node: int | None, title: str, severity: Severity) -> Finding:
@@ -138,45 +164,20 @@ def _silent(evidence: Evidence, cut: Cut, call: Backward, node: int | None, titl
     )
 
 
-def _flat_paths(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Finding]:
-    """Operations that keep a grad_fn, and whose derivative is zero everywhere."""
-    flat = {at for at, node in enumerate(graph.nodes) if node.op.rstrip("01") in _FLAT or node.op in _FLAT_DIVISIONS}
-    if not flat:
-        return
-    leaves = [index for index, node in enumerate(graph.nodes) if node.parameter is not None]
-    fed = graphs.parameters_in(graph, graphs.upstream(graph, set(graph.roots) - flat, lambda one: one not in flat))
-    sloped = graphs.downstream(graph, leaves, lambda one: one not in flat)
-    addends = {child for index in terms.sums_in(graph) for child in graph.nodes[index].inputs}
-    in_dead_terms = graphs.upstream(graph, {one for one in addends - sloped if graphs.is_scalar(graph.nodes[one])})
-    for index in sorted(flat, key=lambda one: -graph.nodes[one].order)[:8]:
-        behind = {
-            one for one in graphs.parameters_in(graph, graphs.upstream(graph, [index])) if evidence.is_trained(one)
-        }
-        cut_off = {one for one in behind - fed if not evidence.record.parameters[one].had_slope}
-        if not (cut_off or (behind and index in in_dead_terms)):
-            continue
-        node, owners = graph.nodes[index], evidence.owners(cut_off)
-        op = graphs.spoken(node.op)
-        victim = (
-            f"{listed(owners)} {verb(owners, 'gets', 'get')} a gradient of zero"
-            if cut_off
-            else "a term of the loss trains nothing"
-        )
-        yield Finding(
-            "graph-cut",
-            "warning",
-            f"{victim}: the derivative of `{op}` is zero everywhere",
-            evidence.site(node.stack, "the result keeps a grad_fn, and passes on only zeros", "cut"),
-            names=gather(evidence.names_at(node.stack)[:5], owners),
-            help=f"use a straight-through estimator, `x + (x.{op}() - x).detach()`, or a smooth stand-in",
-            iteration=call.iteration,
-            parameters=tuple(sorted(cut_off)),
-            story=evidence.story(call, Highlight(index, "flat", "derivative is zero")),
-        )
-        return
-
-
 def _never_tracked(evidence: Evidence, failure: Failure, root: TensorFacts, what: str, needed: Site | None) -> Finding:
+    used = evidence.names_at(root.made) + evidence.names_at(failure.stack)
+    for call in evidence.record.calls:
+        slopes = evidence.flow(call.first.stack).names() if call.first.create_graph else ()
+        if name := next((one for one in slopes if one in used), ""):
+            return Finding(
+                "graph-cut",
+                "error",
+                f"`{name}` has no history: this derivative is a constant",
+                evidence.site(call.first.stack, "the output is linear in what it is differentiated by", "cut"),
+                some(needed),
+                gather(name, used),
+                "its own derivative is zero: use zeros where it does not require grad, or make the function nonlinear",
+            )
     made = evidence.site(root.made, f"{what} is computed here from tensors that require no grad", "made")
     return Finding(
         "graph-cut",

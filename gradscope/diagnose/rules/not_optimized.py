@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gradscope.diagnose import idle_updates
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.starvation import starved
@@ -13,10 +14,9 @@ from gradscope.findings import Finding, Highlight, Severity, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
-from gradscope.record.places import Span, StackId
+from gradscope.record.places import Span
 from gradscope.record.training import Parameter
 
-STEPS_TO_MOVE = 5
 _UNREGISTERED, _LATE, _LEFT_OUT = (
     "it is not registered with its module",
     "it was made after the optimizer",
@@ -60,9 +60,9 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
 def find(evidence: Evidence) -> Iterator[Finding]:
     record = evidence.record
     stepping = [index for index, one in enumerate(record.optimizers) if one.steps]
+    yield from list(idle_updates.in_optimizers(evidence)) or idle_updates.in_loops(evidence)
     if not stepping:
         return
-    yield from _steps_that_change_nothing(evidence)
     idle = {one for one in starved(evidence) if not evidence.ran_in_training(one)}
     groups: dict[Reason, set[ParameterId]] = {}
     for index, one in enumerate(record.parameters):
@@ -111,30 +111,6 @@ def _only_copies_learn(evidence: Evidence, idle: set[ParameterId]) -> Iterator[F
         count=record.optimizers[holder].steps,
         parameters=tuple(sorted(originals)),
     )
-
-
-def _steps_that_change_nothing(evidence: Evidence) -> Iterator[Finding]:
-    """An optimizer of the user's own computes with the weights, and never writes to them."""
-    record = evidence.record
-    for index, optimizer in enumerate(record.optimizers):
-        held = {at for at, one in enumerate(record.parameters) if index in one.optimizers and one.had_slope}
-        if optimizer.steps < STEPS_TO_MOVE or any(
-            record.parameters[at].moved or record.parameters[at].instances > 1 for at in held
-        ):
-            continue
-        inside = (mark for mark in record.marks if "optimizer" in evidence.stack(mark.stack).within)
-        mark = next((one for one in inside if one.sources & held and not evidence.stack(one.stack).library), None)
-        if mark is not None:
-            name, owners = evidence.optimizer_name(index), evidence.owners(held)
-            yield Finding(
-                "not-optimized",
-                "warning",
-                f"{counted(optimizer.steps, 'step')} of `{name}` changed nothing in {listed(owners)}",
-                evidence.site(mark.stack, "this makes a new tensor, and leaves the parameter as it was", "stepped"),
-                names=gather(name, owners[:3], evidence.names_at(mark.stack), optimizer.kind),
-                help="update each parameter in place, as in `p.sub_(update)`",
-                parameters=tuple(sorted(held)),
-            )
 
 
 def _reason(
@@ -187,7 +163,7 @@ def _reason(
     every = frozenset(other for other in idle if emptied & set(record.parameters[other].optimizers))
     if one.born_order > optimizer.born_order and (twins or one.instances > 1 or _owner_is_optimized(evidence, one)):
         label = f"made here, after `{name}` took the parameters"
-        cause = evidence.site(one.born, label, "born", None, _outside_constructors(evidence, one.born))
+        cause = evidence.site(one.born, label, "born", None, _outside_constructors(evidence, one))
         advice = (
             f"make `{name}` after the model has its final parameters; to change a weight's values,"
             " use copy_() under torch.no_grad()"
@@ -233,10 +209,9 @@ def _owner_is_optimized(evidence: Evidence, one: Parameter) -> bool:
     )
 
 
-def _outside_constructors(evidence: Evidence, stack: StackId | None) -> Span | None:
-    return next(
-        (span for span in evidence.stack(stack).frames[::-1] if span.function not in ("__init__", "<listcomp>")), None
-    )
+def _outside_constructors(evidence: Evidence, one: Parameter) -> Span | None:
+    frames = [span for span in evidence.stack(one.born).frames[::-1] if span.function not in ("__init__", "<listcomp>")]
+    return evidence.assignment_of(one.name, frames) or next(iter(frames), None)
 
 
 def _tell(evidence: Evidence, reason: Reason, parameters: set[ParameterId], optimizer: int) -> Finding:

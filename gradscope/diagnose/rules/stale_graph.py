@@ -243,6 +243,13 @@ def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[
             " inputs). Overwriting or zero_() replaces the values and keeps the history"
         )
         return "functional-call", advice, store.span if store else evidence.span(carrier.made)
+    if name in map(evidence.parameter_name, only_here):
+        advice = (
+            f"change `{name}` in place under torch.no_grad(), as in `{name}.copy_(...)`:"
+            " rebinding the name leaves the trained tensor behind"
+        )
+        binding = store or evidence.binding(carrier.made)
+        return "", advice, binding.span if binding else evidence.span(carrier.made)
     if cache := _cache(evidence, carrier):
         if only_here:
             return "recompute", f"compute `{name}` on every forward pass instead of caching it{frozen}", cache
