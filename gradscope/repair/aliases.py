@@ -42,8 +42,21 @@ class _Search:
         if (value, write) in self._seen:
             return Audience.NOBODY
         self._seen.add((value, write))
-        found = (self._of_variable(one, place, write) for one in shared_with(value) if is_dotted(one))
+        found = [self._of_variable(one, place, write) for one in shared_with(value) if is_dotted(one)]
+        if any(isinstance(one, ast.Call) and self._may_return_held(one) for one in shared_with(value)):
+            found.append(Audience.UNKNOWN)
         return max(found, default=Audience.NOBODY)
+
+    def _may_return_held(self, call: ast.Call) -> bool:
+        """Whether the user's function may return a tensor that it was given, or that it keeps."""
+        returned = (one for value in self._scene.returns_of(call) for one in shared_with(value) if is_dotted(one))
+        for variable in returned:
+            past = self._lifetimes.past(text(variable), variable)
+            stores = (pair for statement in past.statements for pair in _stores(statement))
+            is_kept = any(text(variable) in map(text, shared_with(value)) for _, value in stores)
+            if past.from_outside or is_kept or not isinstance(variable, ast.Name):
+                return True
+        return False
 
     def _of_variable(self, variable: ast.expr, place: ast.AST, write: ast.AST) -> Audience:
         name = text(variable)
@@ -54,6 +67,8 @@ class _Search:
         if self._is_handed_on(name, since, write):
             return Audience.OTHERS
         found = [self._of_binding(name, one, write) for one in past.bindings]
+        if any(_is_given_to_class(name, one) for one in since):
+            found.append(Audience.UNKNOWN)
         if past.from_outside:
             found.append(self._from_outside(name, write))
         return max(found, default=Audience.NOBODY)
@@ -152,6 +167,12 @@ def _stores(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
                 yield from zip(target.elts, value.elts, strict=True)
             else:
                 yield target, value
+
+
+def _is_given_to_class(name: str, statement: ast.stmt) -> bool:
+    calls = (one for one in ast.walk(statement) if isinstance(one, ast.Call) and called_name(one)[:1].isupper())
+    arguments = (argument for call in calls for argument in (*call.args, *(one.value for one in call.keywords)))
+    return any(name in map(text, shared_with(argument)) for argument in arguments)
 
 
 def _is_local(holder: ast.expr, store: ast.stmt, scope: ast.AST) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gradscope.diagnose.evidence import Evidence
-from gradscope.diagnose.source import FUNCTIONS
+from gradscope.diagnose.source import FUNCTIONS, called_name
 from gradscope.findings import Finding, Role, Site
 from gradscope.record.facts import Overwrite
 from gradscope.record.graph import Graph
@@ -18,6 +18,7 @@ from gradscope.repair.edits import Promise
 from gradscope.repair.syntax import contains
 
 Loop = ast.For | ast.While
+_CALLED = ("forward", "__call__")
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,17 @@ class Scene:
     def is_exclusive(self, root: ast.AST) -> bool:
         """Whether no graph that a backward call rightly needs is built, or backpropagated, under this code."""
         return not self.holds(root, self.live_statements | self.backward_statements)
+
+    def returns_of(self, call: ast.Call) -> list[ast.expr]:
+        """What a call may return from the user's code, going by names: a function's, or an instance's `forward`."""
+        name = called_name(call)
+        makers = (one for one in self.nodes if isinstance(one, ast.Assign) and name in map(called_name, one.targets))
+        classes = {called_name(one.value) for one in makers}
+        functions = [one for one in self.nodes if isinstance(one, FUNCTIONS) and one.name == name]
+        for owner in (one for one in self.nodes if isinstance(one, ast.ClassDef) and one.name in classes):
+            functions += [one for one in owner.body if isinstance(one, FUNCTIONS) and one.name in _CALLED]
+        returns = (one for function in functions for one in ast.walk(function) if isinstance(one, ast.Return))
+        return [one.value for one in returns if one.value is not None]
 
     def is_made_under(self, depth: int) -> bool:
         """Whether the written tensor was made within the call that this frame of the write is making."""

@@ -68,9 +68,10 @@ def test_second_holder_still_sees_the_write(tmp_path, holder):
 def test_holder_that_the_source_hides_is_found_by_running(tmp_path, use, objection):
     setup = """
         class Box:
-            def __init__(self, value):
+            def keep(self, value):
                 self.value = value
-        box = Box(state)
+        box = Box()
+        box.keep(state)
     """
     outcome = repair(tmp_path, program(setup, "loss = (net(x) * state).sum()", use, "state *= 0.5"))
     assert any(f"something relies on the write: {objection}" in line for line in outcome.messages), outcome.messages
@@ -90,6 +91,28 @@ def test_attribute_that_was_handed_in_keeps_its_write(tmp_path):
     """
     outcome = repair(tmp_path, program(setup, "loss = trace(net(x)).sum()"))
     assert added(outcome) == ["y = y * self.memory.clone()"], outcome.messages
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("loss = (net(x) * state).sum()", "state *= 0.5"),
+        ("own = box.current()", "loss = (net(x) * own).sum()", "own *= 0.5", "print(own)"),
+        ("loss = (net(x) * box.value).sum()", "box.value *= 0.5"),
+    ],
+)
+def test_copy_comes_first_where_an_object_may_hold_the_tensor(tmp_path, lines):
+    setup = """
+        class Box:
+            def __init__(self, value):
+                self.value = value
+            def current(self):
+                return self.value
+        box = Box(state)
+    """
+    outcome = repair(tmp_path, program(setup, *lines))
+    assert [".clone()).sum()" in line for line in added(outcome)] == [True], outcome.messages
+    assert not any("rejected" in line for line in outcome.messages)
 
 
 def test_module_that_is_also_called_for_its_write_keeps_the_flag(tmp_path):
@@ -119,7 +142,6 @@ SHIFT = """
 @pytest.mark.parametrize(
     "lines",
     [
-        ("y = net(x).exp()", "loss = Shift()(y).sum()"),
         ("loss = nn.Sequential(net, nn.Sigmoid(), Shift())(x).sum() + x.sum()",),
         ("y = net(x)", "kept = y", "y = y.exp()", "y += 1", "loss = (y + kept).sum()"),
     ],
@@ -130,7 +152,10 @@ def test_tensor_that_nobody_else_reads_is_rebound(tmp_path, lines):
 
 
 def test_argument_is_not_rebound_where_no_run_can_prove_it(tmp_path):
-    lines = "y = (net(x) * __import__('random').SystemRandom().random()).exp()", "loss = Shift()(y).sum()"
+    lines = (
+        "x = x * __import__('random').SystemRandom().random()",
+        "loss = nn.Sequential(net, nn.Tanh(), Shift())(x).sum()",
+    )
     outcome = repair(tmp_path, program(SHIFT, *lines))
     assert any("other code may rely on the write" in line for line in outcome.messages), outcome.messages
     assert "y = y + 1" not in added(outcome)

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from gradscope.repair.edits import Audience, Candidate
-from gradscope.repair.rules import backward, carried, copies, lifecycle, modes, order, recompute, small, stored, writes
+from gradscope.repair.rules import (
+    backward,
+    carried,
+    copies,
+    lifecycle,
+    modes,
+    order,
+    recompute,
+    rewrapped,
+    small,
+    stored,
+    writes,
+)
 from gradscope.repair.scene import Scene
 
 _Rule = Callable[[Scene], Iterator[Candidate]]
@@ -42,15 +54,29 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
     "move-zero-grad": (lifecycle.move_zero_grad,),
     "step-after-backward": (lifecycle.step_after_backward,),
     "module-list": (small.register_modules,),
-    "stack": (small.stack_tensors,),
-    "keep-tensor": (small.keep_history,),
-    "remove-detach": (small.keep_history,),
+    "stack": (rewrapped.unwrap_loss, small.stack_tensors),
+    "keep-tensor": (rewrapped.unwrap_loss, small.keep_history),
+    "remove-detach": (rewrapped.unwrap_loss, small.keep_history),
     "rsample": (small.reparameterise,),
     "non-reentrant": (small.non_reentrant,),
     "bind-late-variable": (small.bind_loop_variables,),
 }
+# For findings that name no remedy. `Variable(...)` cuts a graph unseen, and shows only as weights without a gradient.
+_BY_CODE: dict[str, tuple[_Rule, ...]] = {
+    "graph-cut": (rewrapped.unwrap_loss,),
+    "unused-parameter": (rewrapped.unwrap_loss,),
+}
 
 
 def candidates(scene: Scene) -> Iterator[Candidate]:
-    for rule in _RULES.get(scene.finding.remedy, ()) if scene.statement is not None else ():
-        yield from (one for one in rule(scene) if one.audience is not Audience.OTHERS)
+    rules = _RULES.get(scene.finding.remedy) or _BY_CODE.get(scene.finding.code, ())
+    # No run shows all that a write is for, such as a saved file. A flag on a layer is rarely set for the write's sake.
+    prefers_copy = scene.finding.code == "modified-inplace" and scene.finding.remedy != "drop-inplace"
+    doubtful = []
+    for rule in rules if scene.statement is not None else ():
+        for candidate in rule(scene):
+            if candidate.audience is Audience.UNKNOWN and prefers_copy:
+                doubtful.append(candidate)
+            elif candidate.audience is not Audience.OTHERS:
+                yield candidate
+    yield from doubtful

@@ -37,6 +37,7 @@ from gradscope.repair.syntax import (
 )
 
 _NOT_THE_VALUES = ("shape", "size", "device", "dtype", "clone")
+_REFILLING = ("copy_", "fill_", "zero_", "normal_", "uniform_")
 _MOST_OPERANDS = 3
 
 
@@ -64,6 +65,8 @@ def clone_reads(scene: Scene) -> Iterator[Candidate]:
 
 def write_to_copy(scene: Scene) -> Iterator[Candidate]:
     statement, target = scene.statement, _written(scene)
+    if scene.finding.code == "modified-inplace" and called_name(scene.node) in _REFILLING:
+        return  # the copy's values would never be read
     if statement is not None and isinstance(target, ast.Name):
         edit = inserted_before(statement, f"{target.id} = {target.id}.clone()")
         audience = audience_of_rebinding(scene, target, statement)

@@ -104,8 +104,6 @@ def stack_tensors(scene: Scene) -> Iterator[Candidate]:
     edits: list[Edit] = [Replace(row, "torch.stack($0)", (row,)) for row in rows]
     edits += [SetKeyword(call, one.arg, None) for one in call.keywords if one.arg]
     yield Candidate("combine the tensors with torch.stack", [*edits, renamed(call.func, "stack")], SAME_FIRST_LOSS)
-    if not isinstance(argument, _LISTS):
-        yield Candidate(f"use {brief(argument)} as it is", [Replace(call, "$0", (argument,))], SAME_FIRST_LOSS)
 
 
 def keep_history(scene: Scene) -> Iterator[Candidate]:

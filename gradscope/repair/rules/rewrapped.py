@@ -1,0 +1,117 @@
+"""A loss that was made into a new leaf, so that backward runs and reaches no weight."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from gradscope.diagnose.source import called_name
+from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, Edit, Replace, removed
+from gradscope.repair.lifetimes import Lifetimes
+from gradscope.repair.scene import Scene
+from gradscope.repair.syntax import assigned, brief, calls_in, contains, is_true, keyword, receiver, text
+
+_CONSTRUCTORS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "Variable", "float")
+_CUTS = ("item", "detach", "numpy")
+_COMPANIONS = ("requires_grad_", "clone", "cpu")  # which have no purpose without the cut
+_MOST_STEPS = 4
+
+
+def unwrap_loss(scene: Scene) -> Iterator[Candidate]:
+    """Only the loss itself, or a copied term: a new leaf within a model is how a gradient is taken in stages."""
+    cut = scene.source.node_at(next(iter(scene.frames("cut")[-1:]), None))
+    calls = (call for one in scene.backward_statements for call in calls_in(one, "backward"))
+    losses = [loss for call in sorted(calls, key=lambda one: one.lineno) for loss in (receiver(call), *call.args[:1])]
+    values = [value for loss in losses if loss is not None for value in _origins(scene, loss, _MOST_STEPS)]
+    copies = (one for one in scene.source.ancestors(cut) if isinstance(one, ast.Call) and _is_constructor(one))
+    values += [_outermost(scene, one) for one in copies if text(one.func) != "float" and not _is_meant_as_constant(one)]
+    for value in dict.fromkeys(values):
+        if _core(value) is value or not _is_cut(value) or _is_gradient_read(scene, value):
+            continue
+        edits = _unwrapped(scene, value)
+        if isinstance(cut, ast.Call) and called_name(cut) in ("item", "float") and not contains(value, cut):
+            edits += _unwrapped(scene, cut)  # the number was taken in an earlier statement
+        yield Candidate(f"keep the history that {brief(value)} drops", edits, SAME_FIRST_LOSS)
+
+
+def _origins(scene: Scene, value: ast.expr, steps: int) -> Iterator[ast.expr]:
+    """The expression, and those that it may have been assigned or returned from."""
+    yield value
+    sources: list[ast.expr] = []
+    if isinstance(value, ast.Name):
+        sources += [one.value for one in Lifetimes(scene).past(value.id, value).bindings if isinstance(one, ast.Assign)]
+    elif isinstance(value, ast.Call):
+        sources += scene.returns_of(value)
+    for source in sources if steps else ():
+        yield from _origins(scene, source, steps - 1)
+
+
+def _unwrapped(scene: Scene, value: ast.expr) -> list[Edit]:
+    core, statement = _core(value), scene.source.parent(value)
+    edits: list[Edit] = [Replace(term, "$0", (_core(term),)) for term in _terms(core) if _is_cut(term)]
+    if not isinstance(statement, ast.Assign):
+        return [*edits, Replace(value, "$0", (core,))]
+    names = assigned(statement)
+    edits += [removed(one) for one in scene.following(statement) if _sets_flag(one, names)]
+    return [*edits, removed(statement) if names == [text(core)] else Replace(value, "$0", (core,))]
+
+
+def _inner(node: ast.expr) -> ast.expr | None:
+    """What one layer of wrapping holds."""
+    if isinstance(node, ast.Attribute):
+        return node.value if node.attr == "data" else None
+    if not isinstance(node, ast.Call):
+        return None
+    if not _is_constructor(node):
+        return receiver(node) if called_name(node) in (*_CUTS, *_COMPANIONS) else None
+    held = node.args[0]
+    if isinstance(held, ast.List) and len(held.elts) == 1 and not isinstance(held.elts[0], (ast.List, ast.Starred)):
+        held = held.elts[0]
+    return None if isinstance(held, (ast.List, ast.Tuple, ast.ListComp, ast.Constant, ast.Starred)) else held
+
+
+def _layers(node: ast.expr) -> list[ast.expr]:
+    inner = _inner(node)
+    return [node] if inner is None else [node, *_layers(inner)]
+
+
+def _core(node: ast.expr) -> ast.expr:
+    return _layers(node)[-1]
+
+
+def _is_cut(node: ast.expr) -> bool:
+    return any(called_name(layer) not in _COMPANIONS for layer in _layers(node)[:-1])
+
+
+def _outermost(scene: Scene, node: ast.expr) -> ast.expr:
+    outer = [one for one in scene.source.ancestors(node) if isinstance(one, ast.expr) and node in _layers(one)]
+    return outer[-1]
+
+
+def _terms(node: ast.expr) -> Iterator[ast.expr]:
+    for operand in (node.left, node.right) if isinstance(node, ast.BinOp) else ():
+        yield from _terms(operand) if isinstance(operand, ast.BinOp) else (operand,)
+
+
+def _is_constructor(call: ast.Call) -> bool:
+    owner = receiver(call)
+    is_torch = owner is None or text(owner) in ("torch", "autograd", "torch.autograd")
+    return is_torch and called_name(call) in _CONSTRUCTORS and len(call.args) == 1
+
+
+def _is_meant_as_constant(copy: ast.Call) -> bool:
+    detaches = any(called_name(layer) in ("detach", "data") for layer in _layers(copy)[:-1])
+    return detaches and not is_true(keyword(copy, "requires_grad"))
+
+
+def _is_gradient_read(scene: Scene, value: ast.expr) -> bool:
+    """Then the script wants a leaf."""
+    names = assigned(scene.around(value)[0])
+    nodes = ast.walk(scene.scope_of(value))
+    return any(isinstance(one, ast.Attribute) and one.attr == "grad" and text(one.value) in names for one in nodes)
+
+
+def _sets_flag(statement: ast.stmt, names: list[str]) -> bool:
+    if isinstance(statement, ast.Assign):
+        return is_true(statement.value) and assigned(statement) in ([f"{name}.requires_grad"] for name in names)
+    return text(statement) in (f"{name}.requires_grad_({flag})" for name in names for flag in ("", "True"))
