@@ -109,6 +109,8 @@ class Accessors:
             session.gradients.note_use(source, site, data, [data])
         if data.requires_grad and internals.history_of(data) is not None:
             value.marks |= session.marks.cut("set-data", ".data =", site, [data])
+        elif source and tensor.requires_grad:
+            value.marks |= source.marks & session.marks.computed
         if value.gradient_of:
             session.gradients.note_write(value, site, "copy_", tensor)
         session.writes.by_operation(".data =", site, [tensor], unversioned=True)

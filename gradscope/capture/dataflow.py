@@ -135,7 +135,10 @@ class Dataflow:
         if value.site is None:
             value.site, value.order = site, session.clock.order
         if written and (output.requires_grad or value.weight_of or value.leaf):
-            return  # an update of a weight starts no new story
+            weight = value.weight_of.value if value.weight_of else value
+            if output.requires_grad or (value.weight_of and value.weight_of.facts.trainable):
+                weight.marks |= marks & session.marks.computed  # only generated values start a new story
+            return
         value.marks = marks
         if written and value.base:
             value.base.marks |= marks

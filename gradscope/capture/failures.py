@@ -137,6 +137,8 @@ class Failures:
                 ]
             elif "NoneType" in str(error) and (tensor := self._tensor_without_gradient(entries)) is not None:
                 op, local, operands = "grad", {}, [tensor]
+            elif isinstance(error, AttributeError) and error.name == "backward":
+                op, local = "missing backward", {}
             else:
                 return
             if failure := self._open(error, self._stack(entries), op):

@@ -30,6 +30,7 @@ class Marks:
         self._marks = session.record.marks
         self._ids: dict[tuple[str, int], int] = {}
         self._pictures = 0
+        self.computed = 0  # the marks of cuts that took a computed value, and not a leaf's or a gradient's
         self._kin: dict[int, set[int]] = {}  # by mark: when the values that it last cut were made
 
     def occur(self, kind: MarkKind, op: str, site: Site) -> int:
@@ -81,6 +82,7 @@ class Marks:
             mark.sources.add(leaves.of(tensor if base is None else base).id)
             return
         mark.from_history = True
+        self.computed |= (mark.kind != "gradient") << index
         if mark.kind in ("detach", "data"):
             difference = node.name().startswith("Sub")
             kin = [node, *(child for child, _ in node.next_functions if difference)]

@@ -168,6 +168,14 @@ def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str,
             "do this computation with torch's own functions, so that it stays in the graph",
             "",
         )
+    node = evidence.source.node_at(evidence.span(mark.stack))
+    if mark.kind == "escape" and op == "float" and isinstance(node, ast.Call) and called_name(node) != op:
+        advice = "this call turns tensors into Python numbers: use torch's functions, and torch.stack for a list"
+        return f"`{ast.unparse(node.func)}(...)`", advice, "keep-tensor"
+    if mark.kind == "grad-mode" and "loading" in evidence.stack(mark.stack).within:
+        return "`load_state_dict`", "pass computed weights with torch.func.functional_call", ""
+    if mark.kind == "data" and evidence.stack(mark.stack).library.startswith("torch.nn.utils"):
+        return "copying into parameters", "pass computed weights with torch.func.functional_call", ""
     if mark.kind == "escape":
         call = f"{op}()" if op in ("float", "int") else f".{op}()"
         return f"`{call}`", f"keep the tensor itself in the loss, and use {call} only for logging", "keep-tensor"

@@ -9,12 +9,14 @@ _INSIDE = "clamp its argument strictly inside the range: `clamp(-1 + 1e-6, 1 - 1
 _DIVISOR = "keep the divisor away from zero: add a small epsilon to it, or clamp(min=1e-8)"
 _MASKED = "leave at least one position of each row unmasked, or mask with a large finite number"
 _SPREAD = "compute `(x.var(...) + 1e-8).sqrt()`, and make sure that there is more than one value"
+_DEGENERATE = "the vectors have no derivative where two values are equal: add small distinct numbers to the diagonal"
 ADVICE = {
     "sqrt": _POSITIVE, "rsqrt": _POSITIVE, "pow": _POSITIVE, "log2": _POSITIVE, "log10": _POSITIVE, "log1p": _POSITIVE,
     "log": f"{_POSITIVE}; after softmax or sigmoid use log_softmax or logsigmoid",
     "exp": "bound its argument with clamp, or use logsumexp, softplus or log_softmax; check the scale of the inputs",
     "acos": _INSIDE, "asin": _INSIDE, "atanh": _INSIDE, "div": _DIVISOR, "reciprocal": _DIVISOR,
     "softmax": _MASKED, "log_softmax": _MASKED, "logsumexp": _MASKED, "std": _SPREAD, "var": _SPREAD,
+    "linalg_eigh": _DEGENERATE, "linalg_eig": _DEGENERATE, "linalg_svd": _DEGENERATE,
     "atan2": "keep the point away from the origin: add a small epsilon to one coordinate",
     "mean": "the mean of an empty selection is NaN: skip it, or divide a sum by count.clamp(min=1)",
 }  # fmt: skip

@@ -154,7 +154,7 @@ class Evidence:
             span
             for span in frames
             for target in targets_of(self.source.statement_at(span))
-            if last_word(ast.unparse(target)) in words
+            if any(last_word(ast.unparse(part)) in words for part in getattr(target, "elts", [target]))
         )
         return next(assigns, None)
 

@@ -290,6 +290,20 @@ query, value = mlp(), mlp()
 opt = sgd(query, value)
 for _ in range(4):
     opt.zero_grad(); F.mse_loss(query(x).softmax(-1) * value(x), y).backward(); opt.step()
+=== a policy that draws with torch.normal and learns by log_prob
+policy = mlp()
+opt = sgd(policy)
+for _ in range(4):
+    mean = policy(x)
+    action = torch.normal(mean, 1.0)
+    opt.zero_grad(); ((action - mean).square() * y).mean().backward(); opt.step()
+=== weights initialised from computed values
+model = mlp()
+opt = sgd(model)
+model[0].bias.data.copy_(-model[0](x).mean(0).detach())
+for _ in range(4):
+    penalty = sum(weight.square().sum() for weight in model.parameters())
+    opt.zero_grad(); (F.mse_loss(model(x), y) + 0.01 * penalty).backward(); opt.step()
 === collocation points that require grad
 model = mlp()
 opt = sgd(model)

@@ -232,6 +232,10 @@ for _ in range(4):
 === the second derivative of a line | graph-cut | slope | nonlinear
 (slope,) = torch.autograd.grad((3 * x.requires_grad_()).sum(), x, create_graph=True)  # cause
 torch.autograd.grad(slope.sum(), x)
+=== backward on a number | graph-cut | loss | logging
+loss = mlp()(x).sum()
+loss = loss.item()  # cause
+loss.backward()
 === a slice made after the forward pass | unused-input | column | slice
 x.requires_grad_()
 out = mlp()(x).sum()

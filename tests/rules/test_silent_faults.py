@@ -331,6 +331,50 @@ opt = sgd(model)
 model.requires_grad_(False)  # cause
 for _ in range(4):
     opt.zero_grad(); model(x).sum().requires_grad_().backward(); opt.step()
+=== a list of losses in the legacy constructor | graph-cut | parts | torch.stack
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    parts = [F.mse_loss(model(row), target) for row, target in zip(x, y)]
+    loss = torch.Tensor(parts).requires_grad_().mean()  # cause
+    opt.zero_grad(); loss.backward(); opt.step()
+=== torch.normal around a learned mean | graph-cut | encoder | randn_like
+encoder, decoder = mlp(4), mlp()
+opt = sgd(encoder, decoder)
+for _ in range(4):
+    z = torch.normal(encoder(x), 1.0)  # cause
+    opt.zero_grad(); decoder(z).sum().backward(); opt.step()
+=== a backward that returns nothing | graph-cut | Rounding | return a gradient
+class Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t):
+        return t.round()
+    @staticmethod
+    def backward(ctx, gradient):  # cause
+        gradient.clamp(-1, 1)
+encoder, decoder = mlp(4), mlp()
+opt = sgd(encoder, decoder)
+for _ in range(4):
+    opt.zero_grad(); decoder(Rounding.apply(encoder(x))).sum().backward(); opt.step()
+=== generated weights that are loaded | graph-cut | hyper | functional_call
+hyper, target = nn.Linear(4, 4), nn.Linear(4, 1, bias=False)
+opt = sgd(hyper)
+for _ in range(4):
+    target.load_state_dict({"weight": hyper(x[:1])})  # cause
+    opt.zero_grad(); target(x).sum().backward(); opt.step()
+=== generated weights in vector_to_parameters | graph-cut | hyper | functional_call
+hyper, target = nn.Linear(4, 5), nn.Linear(4, 1)
+opt = sgd(hyper)
+for _ in range(4):
+    nn.utils.vector_to_parameters(hyper(x[0]), target.parameters())  # cause
+    opt.zero_grad(); target(x).sum().backward(); opt.step()
+=== a fake batch that stays detached for the generator | graph-cut | generator
+generator, critic = mlp(4), mlp()
+opt_g, opt_c = sgd(generator), sgd(critic)
+for _ in range(5):
+    fake = generator(x).detach()  # cause
+    opt_c.zero_grad(); (critic(fake).mean() - critic(x).mean()).backward(); opt_c.step()
+    opt_g.zero_grad(); (-critic(fake).mean()).backward(); opt_g.step()
 === backward without parentheses | grad-lifecycle | opt | loss.backward()
 model = mlp()
 opt = sgd(model)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
+from gradscope.diagnose import cuts
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.source import span_of
@@ -221,6 +222,9 @@ def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
     if any(wasted[one] < WASTED_SHARE * (wasted[one] + count) for one, count in used.items()):
         return None
     index = record.parameters[min(held)].optimizers[0]
+    unfed = {one for one in starved(evidence) if index not in record.parameters[one].optimizers}
+    if any(cut.sources & unfed for cut in cuts.observed(evidence, call.marks)):
+        return None  # the call is meant for weights that are cut off from it, which has its own finding
     optimizer, name, clear = record.optimizers[index], evidence.optimizer_name(index), clearings.most_common(1)[0][0]
     lost = max(wasted.values())
     backward = evidence.site(filled.stack, "the gradients are computed here", "backward")

@@ -20,6 +20,8 @@ _WRONG_FIX = "setting requires_grad = True on the loss would silence the error, 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     if failure.op == "grad" and failure.backward is None and failure.operands:
         return _missing_gradient(evidence, failure)
+    if failure.op == "missing backward":
+        return _not_a_tensor(evidence, failure)
     if failure.backward is None and failure.op not in ("register_hook", "retain_grad"):
         return None
     if "require" not in failure.message:
@@ -47,6 +49,26 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         gather(account.names, name),
         account.advice,
         (*account.notes, _WRONG_FIX),
+        remedy=account.remedy,
+        story=_until_the_cut(evidence, cut, account.aside),
+    )
+
+
+def _not_a_tensor(evidence: Evidence, failure: Failure) -> Finding | None:
+    cut = cuts.likeliest(evidence, cuts.inferred(evidence, failure.stack))
+    if cut is None:
+        return None
+    account, names = cuts.account_of(evidence, cut), evidence.names_at(failure.stack)
+    name = names[0].removesuffix(".backward") if names else ""
+    return Finding(
+        "graph-cut",
+        "error",
+        f"{named(name, 'the loss')} is no longer a tensor: {account.what} dropped its history",
+        account.cause,
+        account.sites + some(evidence.site(failure.stack, "only a tensor has .backward()", "needed")),
+        gather(name, account.names),
+        account.advice,
+        account.notes,
         remedy=account.remedy,
         story=_until_the_cut(evidence, cut, account.aside),
     )
@@ -106,9 +128,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             yield _silent(evidence, cut, call, node, "a term of the loss is a constant and trains nothing", "warning")
     for call in evidence.kept_calls:
         if graph := evidence.graph(call):
-            yield from list(flat_paths.through_steps(evidence, call, graph)) or flat_paths.through_softmax(
-                evidence, call, graph
-            )
+            yield from flat_paths.find(evidence, call, graph)
     if frozen := _all_frozen(evidence):
         yield frozen
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
 from gradscope.diagnose.phrases import listed, verb
 from gradscope.diagnose.source import FUNCTIONS
+from gradscope.diagnose.starvation import starved
 from gradscope.findings import Aside, Finding, Highlight, Severity, Story
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.facts import Holder, Pile
@@ -26,7 +27,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         if holder.made not in explained:
             group = [one for one in holders if set(one.stacks) & set(holder.stacks)]
             explained.update(stack for one in group for stack in one.stacks)
-            yield _tell(evidence, piles[holder.made], holder, group)
+            if piles[holder.made].iterations or not _waits_for_a_cut_loss(evidence, holder):
+                yield _tell(evidence, piles[holder.made], holder, group)
     unexplained = [pile for stack, pile in piles.items() if stack not in explained and pile.iterations]
     if unexplained and not holders:
         pile = max(unexplained, key=lambda one: (not one.walked, one.stack))
@@ -45,6 +47,13 @@ def _leaks(evidence: Evidence, pile: Pile) -> bool:
         return pile.spent >= SPENT_NODES or not pile.walked or pile.rewalked >= 2 * pile.walked
     passes = pile.peak - pile.accumulators
     return not pile.walked and passes >= PASSES_WITHOUT_BACKWARD and not _is_unrolling(evidence, pile)
+
+
+def _waits_for_a_cut_loss(evidence: Evidence, holder: Holder) -> bool:
+    """No backward call consumes these graphs because the loss is cut off from them, which has its own finding."""
+    nodes = [] if holder.graph is None else evidence.record.graphs[holder.graph].nodes
+    weights = {node.parameter for node in nodes if node.parameter is not None}
+    return bool(weights) and weights <= starved(evidence)
 
 
 def _is_unrolling(evidence: Evidence, pile: Pile) -> bool:

@@ -148,7 +148,8 @@ def _reason(
         return None  # inputs often require grad
     if one.optimizers:
         name, facts = evidence.optimizer_name(one.optimizers[0]), record.optimizers[one.optimizers[0]]
-        cause = evidence.site(facts.born, f"`{name}` is made here, and never steps", "optimizer")
+        bound = evidence.assignment_of(name, evidence.stack(facts.born).frames)
+        cause = evidence.site(facts.born, f"`{name}` is made here, and never steps", "optimizer", None, bound)
         cleared = sum(h.counts[index] for h in evidence.histories[index] if h.events[-1].kind == "clear")
         return Reason(
             f"`{name}` never steps",
