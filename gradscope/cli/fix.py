@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from gradscope.cli.launchers import refuse_launcher
 from gradscope.errors import GradscopeError
 
 
@@ -24,6 +25,8 @@ def fix(
     from gradscope.repair.command import fix_program
     from gradscope.settings import load_settings
 
+    if not module:
+        refuse_launcher("fix", *command)
     if not module and is_notebook(command[0]):
         raise GradscopeError(f"cannot patch {command[0]}: it is a notebook. `gradscope trace` explains its faults.")
     if not module and not Path(command[0]).exists():

@@ -46,7 +46,7 @@ def trace(
 
     command = (script, *(arguments or ()))
     if not module:
-        refuse_launcher(*command)
+        refuse_launcher("trace", *command)
     settings = load_settings(Path() if module else Path(script).parent, Path())
     start(
         Plan(

@@ -78,6 +78,8 @@ def caveats(report: Report) -> list[tuple[str, str]]:
     found = [("incomplete", f"gradscope itself failed, so findings may be missing: {fault}") for fault in report.faults]
     if report.exit_status is None:
         found.append(("unfinished", "the run has not ended, or was killed; this is what had been recorded by then"))
+    elif report.exit_status == 1 and saw_autograd(report) and not (report.findings or report.silenced):
+        found.append(("failed", "the run ended with an error, for which no cause in autograd was found"))
     found += [("no effect", text) for text in report.ineffective]
     return found + [("limit", limit) for limit in report.limits]
 

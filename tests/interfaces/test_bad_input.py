@@ -54,7 +54,7 @@ def test_refusal(project, command, cause):
 def test_a_command_in_place_of_the_script(monkeypatch, tmp_path, command, form):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(GradscopeError) as refusal:
-        refuse_launcher(*command.split())
+        refuse_launcher("trace", *command.split())
     assert str(refusal.value).endswith(f"Run: {form}")
 
 

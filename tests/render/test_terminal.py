@@ -137,6 +137,12 @@ def test_a_note_is_brief():
     ]
 
 
+def test_a_failure_that_no_finding_explains_is_stated():
+    records = (blocks_record(1),)
+    assert "failed: the run ended with an error" in report_text(Report(records, (), exit_status=1))
+    assert "failed" not in report_text(Report(records, (finding_with(fatal=True),), exit_status=1))
+
+
 def test_what_limits_the_verdict_is_stated():
     record = blocks_record(1)
     record.faults.append("KeyError in walk")
