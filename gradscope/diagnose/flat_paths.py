@@ -76,6 +76,8 @@ def _through_softmax(evidence: Evidence, call: Backward, graph: Graph) -> Iterat
     trained = set(filter(evidence.is_trained, graphs.parameters_in(graph, range(len(graph.nodes)))))
     if not trained or any(parameters[one].had_slope or parameters[one].last_norm is None for one in trained):
         return
+    if max(parameters[one].gradients for one in trained) < 3:  # a warm-up may begin with a weight of zero
+        return
     owners = evidence.owners(trained)
     yield Finding(
         "graph-cut",

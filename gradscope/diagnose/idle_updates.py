@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from gradscope.diagnose.evidence import Evidence, gather
 from gradscope.diagnose.phrases import listed, verb
+from gradscope.diagnose.source import called_name, variables_in
 from gradscope.findings import Finding
 from gradscope.quantities import counted
 from gradscope.record.graph import ParameterId
@@ -65,15 +66,20 @@ def in_loops(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _rebound_for_nothing(evidence: Evidence, stack: StackId) -> str:
-    """The variable of the enclosing loop, if this statement assigns to it and the loop makes no use of that."""
-    statement = evidence.source.statement_at(evidence.span(stack))
-    loop = evidence.source.enclosing(statement, ast.For)
-    if loop is None or not isinstance(statement, ast.Assign) or not isinstance(statement.targets[0], ast.Name):
+    """The variable of the enclosing loop, if this statement steps it by its gradient and nothing uses the result."""
+    source = evidence.source
+    statement = source.statement_at(evidence.span(stack))
+    loop = source.enclosing(statement, ast.For)
+    if loop is None or not isinstance(statement, ast.Assign) or not _is_sum(statement.value):
         return ""
-    name = statement.targets[0].id
-    mentions = [node for node in ast.walk(loop) if isinstance(node, ast.Name) and node.id == name]
-    later = [node for node in mentions if node.lineno > (statement.end_lineno or 0)]
-    handed_on = any(
-        getattr(evidence.source.parent(node), "attr", "") not in ("grad", "requires_grad") for node in later
-    )
-    return name if mentions and set(mentions) & set(ast.walk(loop.target)) and not handed_on else ""
+    name = ast.unparse(statement.targets[0])
+    if name not in variables_in(loop.target) or f"{name}.grad" not in ast.unparse(statement.value):
+        return ""
+    end = statement.end_lineno or 0, statement.end_col_offset or 0
+    mentions = (node for node in ast.walk(loop) if isinstance(node, ast.Name) and node.id == name)
+    later = (source.parent(node) for node in mentions if (node.lineno, node.col_offset) > end)
+    return name if all(getattr(use, "attr", "").startswith(("grad", "requires_grad")) for use in later) else ""
+
+
+def _is_sum(node: ast.expr) -> bool:
+    return isinstance(getattr(node, "op", None), (ast.Add, ast.Sub)) or called_name(node) in ("add", "sub")

@@ -304,6 +304,17 @@ model[0].bias.data.copy_(-model[0](x).mean(0).detach())
 for _ in range(4):
     penalty = sum(weight.square().sum() for weight in model.parameters())
     opt.zero_grad(); (F.mse_loss(model(x), y) + 0.01 * penalty).backward(); opt.step()
+=== loop variables that are reused for scores
+model, total = mlp(), 0
+for _ in range(4):
+    model.zero_grad(); model(x).sum().backward()
+    for p in model.parameters():
+        p = p.detach() + p.grad; total += p.sum()
+    for g in [p.grad for p in model.parameters()]:
+        g = g + 1
+=== a first step with a batch of one and a weight of zero
+model = mlp(3)
+(0 * F.cross_entropy(model(x[:1]), torch.tensor([1]))).backward(); sgd(model).step()
 === collocation points that require grad
 model = mlp()
 opt = sgd(model)

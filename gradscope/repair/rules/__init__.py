@@ -61,15 +61,10 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
     "non-reentrant": (small.non_reentrant,),
     "bind-late-variable": (small.bind_loop_variables,),
 }
-# For findings that name no remedy. `Variable(...)` cuts a graph unseen, and shows only as weights without a gradient.
-_BY_CODE: dict[str, tuple[_Rule, ...]] = {
-    "graph-cut": (rewrapped.unwrap_loss,),
-    "unused-parameter": (rewrapped.unwrap_loss,),
-}
 
 
 def candidates(scene: Scene) -> Iterator[Candidate]:
-    rules = _RULES.get(scene.finding.remedy) or _BY_CODE.get(scene.finding.code, ())
+    rules = _RULES.get(scene.finding.remedy, ())
     # No run shows all that a write is for, such as a saved file. A flag on a layer is rarely set for the write's sake.
     prefers_copy = scene.finding.code == "modified-inplace" and scene.finding.remedy != "drop-inplace"
     doubtful = []
