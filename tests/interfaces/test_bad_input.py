@@ -63,8 +63,8 @@ def test_a_python_program_on_the_path_is_traced_by_its_file(monkeypatch, project
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(program.parent))
     with pytest.raises(GradscopeError, match=r"gradscope trace .*bin.fit"):
-        refuse_launcher("fit")
-    refuse_launcher(str(program))
+        refuse_launcher("trace", "fit")
+    refuse_launcher("trace", str(program))
 
 
 def test_a_wrong_choice_is_said_plainly():

@@ -375,6 +375,13 @@ for _ in range(5):
     fake = generator(x).detach()  # cause
     opt_c.zero_grad(); (critic(fake).mean() - critic(x).mean()).backward(); opt_c.step()
     opt_g.zero_grad(); (-critic(fake).mean()).backward(); opt_g.step()
+=== a zero_grad that misses a part | grad-lifecycle | head | opt.zero_grad
+body, head = mlp(4), mlp()
+opt = sgd(body, head)
+for _ in range(4):
+    body.zero_grad()  # cause
+    F.mse_loss(head(body(x)), y).backward()
+    opt.step()
 === backward without parentheses | grad-lifecycle | opt | loss.backward()
 model = mlp()
 opt = sgd(model)

@@ -9,6 +9,7 @@ from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import first_sentence
 from gradscope.findings import Finding, Highlight
 from gradscope.record.facts import Failure
+from gradscope.record.graph import Graph, Node
 
 _ABOUT_AUTOGRAD = re.compile(r"requires?[ _]grad|gradients|autograd|differentia")
 
@@ -32,12 +33,28 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
             else "gradscope has no rule for this error; torch's message above says what it needs",
         )
     node = graph.nodes[failure.node]
+    if first := _forward_of(graph, failure.message):
+        op = graphs.spoken(first.op)
+        return Finding(
+            "autograd-error",
+            "error",
+            f"torch has no second derivative for `{op}`",
+            evidence.site(first.stack, "this is differentiated twice", "made"),
+            some(
+                evidence.site(node.stack, "once here, with create_graph=True", "backward"),
+                evidence.site(failure.stack, "and again here", "needed"),
+            ),
+            gather(evidence.names_at(first.stack)),
+            "run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
+            if "attention" in op
+            else "write it with elementary operations, which can be differentiated any number of times",
+            story=evidence.story(failure.backward, Highlight(failure.node, "failing", failure.error)),
+        )
     op = graphs.spoken(node.op)
     forward = evidence.site(node.stack, "the node that failed was made here", "made")
     raised = evidence.site(failure.raised_at, "backward ran this code, which raised", "used")
     needed = evidence.site(failure.stack, "its backward ran here", "needed")
     cause = raised or forward or needed
-    missing = "not implemented" in failure.message
     return Finding(
         "autograd-error",
         "error",
@@ -46,7 +63,15 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         tuple(site for site in some(forward, needed) if site is not cause),
         gather(evidence.names_at(failure.raised_at), evidence.names_at(node.stack)),
         "torch has no derivative for this: use another operation, or detach the argument that needs none"
-        if missing
+        if "not implemented" in failure.message
         else "gradscope has no rule for this error; look at the operands of the marked line",
         story=evidence.story(failure.backward, Highlight(failure.node, "failing", failure.error)),
     )
+
+
+def _forward_of(graph: Graph, message: str) -> Node | None:
+    """When the missing derivative is that of a backward formula, the latest node of the operation that it is for."""
+    formula = re.search(r"(\w+)_backward'? is not implemented", message)
+    wanted = formula and f"{formula[1].replace('_', '')}backward"
+    nodes = [one for one in graph.nodes if one.op.rstrip("0123").lower() == wanted]
+    return max(nodes, key=lambda one: one.order, default=None)

@@ -86,23 +86,35 @@ def _never_cleared(evidence: Evidence, history: History, parameters: set[Paramet
         clear = f"call {optimizer}.zero_grad()" if optimizer else "set each .grad to None"
         decayed = any(one.kind == "modify" and not evidence.stack(one.stack).library for one in between)
         late = events[-1].stack if events[-1].kind == "clear" else None
+        adding = evidence.site(added.stack, "this adds to the gradients of earlier iterations", "backward")
+        partial = None if late is not None else _clearing_of_the_others(evidence, step)
+        missing = evidence.site(
+            partial, f"this clears the other gradients, and not those of {listed(owners)}", "cleared"
+        )
         return Finding(
             "grad-lifecycle",
             "note" if decayed else "warning",
             f"the gradients of {listed(owners)} are not cleared between updates,"
             " so each one also applies the earlier ones",
-            evidence.site(added.stack, "this adds to the gradients of earlier iterations", "backward"),
+            missing or adding,
             some(
+                adding if missing else None,
                 evidence.site(step.stack, "and this applies the sum", "stepped"),
                 evidence.site(late, "they are cleared only here", "cleared"),
             ),
-            gather(optimizer, owners[:3], evidence.names_at(step.stack)),
+            gather(optimizer, owners[:3], evidence.names_at(step.stack), evidence.parameter_name(min(parameters))),
             f"{clear} once for each update, before the backward call or after the update",
             iteration=history.iteration,
             parameters=tuple(sorted(parameters)),
             remedy="add-zero-grad",
         )
     return None
+
+
+def _clearing_of_the_others(evidence: Evidence, step: Event) -> int | None:
+    """Where other gradients that this step applies are cleared after each update."""
+    lives = (history.events for history in evidence.record.histories if history.events.count(step) == 1)
+    return next((events[-1].stack for events in lives if events[-1].kind == "clear"), None)
 
 
 def _leak(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:
