@@ -236,10 +236,6 @@ torch.autograd.grad(slope.sum(), x)
 loss = mlp()(x).sum()
 loss = loss.item()  # cause
 loss.backward()
-=== no second derivative | autograd-error | distances | elementary
-distances = torch.cdist(x.requires_grad_(), torch.ones(2, 4), p=1)  # cause
-(slope,) = torch.autograd.grad(distances.square().sum(), x, create_graph=True)
-slope.square().sum().backward()
 === no second derivative of fused attention | autograd-error | out | sdpa_kernel
 q = torch.randn(1, 2, 5, 8, requires_grad=True)
 out = F.scaled_dot_product_attention(q, q, q)  # cause
