@@ -26,6 +26,9 @@ class Clock:
         self.order = Clock.resume_at
         self.iteration = 1
         self.moment = Moment(1)
+        # The ids of this moment's results and used weights: operands that tell nothing new. A tensor that is older
+        # cannot have one of these ids, and one that is newer and has no history loses it as it gets its `Value`.
+        self.familiar: set[int] = set()
         self.backward_depth = 0
         self.closer: Site | None = None  # the latest call that may have been the iteration's last
         self.unannounced: list[int] = []  # iterations that are over; nothing of ours may be raised from a stamp
@@ -35,8 +38,9 @@ class Clock:
         self._loop_ends: set[Site] = set()
         self._jumps: dict[tuple[Site, Site], bool] = {}
 
-    def after_backward(self) -> None:
+    def next_moment(self) -> None:
         self.moment = Moment(self.iteration)
+        self.familiar.clear()
 
     def may_close(self, site: Site) -> None:
         if not self.by_hand:
@@ -67,7 +71,7 @@ class Clock:
         if self.closer is not None:
             self._loop_ends.add(self.closer)
         self.iteration += 1
-        self.moment = Moment(self.iteration)
+        self.next_moment()
         self.closer = None
         self._closers.clear()
 

@@ -10,7 +10,6 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from gradscope.capture import internals
-from gradscope.capture.clock import Moment
 from gradscope.capture.operations import Operation
 from gradscope.capture.sites import Site
 from gradscope.capture.stamps import Stamp, stamp_of
@@ -28,9 +27,6 @@ MOST_NAMED_CROSSINGS = 200
 class Dataflow:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._moment: Moment | None = None
-        # The results since then. A tensor that is older cannot have one of these ids, so its node need not be read.
-        self._fresh: set[int] = set()
         self._crossed: set[tuple[int, int]] = set()
 
     def differentiable(
@@ -38,19 +34,16 @@ class Dataflow:
     ) -> None:
         """After an operation that built nodes. `replaced` is the stamp that an in-place target had before."""
         session = self._session
-        moment, marks = session.clock.moment, 0
-        fresh = self._fresh
-        if moment is not self._moment:
-            self._moment = moment
-            fresh.clear()
+        moment, familiar, marks = session.clock.moment, session.clock.familiar, 0
         for tensor in tensors if operation.values_used is None else tensors[: operation.values_used]:
+            if id(tensor) in familiar:
+                continue
             if not tensor.is_leaf:
-                if id(tensor) not in fresh:
-                    stamp = stamp_of(tensor.grad_fn)
-                    if stamp is not None and stamp.moment is not moment:
-                        self._note_crossing(stamp, site, tensor, tensors)
-                    if session.gradients.have_history:
-                        session.gradients.note_possible_use(tensor, site, tensors)
+                stamp = stamp_of(tensor.grad_fn)
+                if stamp is not None and stamp.moment is not moment:
+                    self._note_crossing(stamp, site, tensor, tensors)
+                if session.gradients.have_history:
+                    session.gradients.note_possible_use(tensor, site, tensors)
                 continue
             value = session.values.by_id.get(id(tensor))
             if value is not None and value.ref() is not tensor:
@@ -58,13 +51,14 @@ class Dataflow:
             if tensor.requires_grad:
                 if value is None or not value.used:
                     session.leaves.note_use(tensor, site)
+                familiar.add(id(tensor))
                 continue
             session.input_sizes += tensor.numel()
             if value is not None:
                 marks |= value.marks
                 if value.gradient_of:
                     session.gradients.note_use(value, site, tensor, tensors)
-        fresh.add(id(output))
+        familiar.add(id(output))
         if replaced is not None and replaced.moment is not moment:
             self._note_crossing(replaced, site, output, None)
         if marks:

@@ -224,7 +224,7 @@ class Engine:
         session.finiteness.after_backward(current, gradients)
         if call.create_graph:
             session.anomaly.late_site = site
-        session.clock.after_backward()
+        session.clock.next_moment()
         if "optimizer" not in site.stack.within and (call.kind == "backward" or not call.retain_graph):
             session.clock.may_close(site)
 

@@ -54,7 +54,7 @@ class Failures:
     def in_backward(self, error: Exception, current: Pass, seeds: Any) -> None:
         session = self._session
         failure = self._open(error, current.site.id, current.call.kind)
-        session.clock.after_backward()
+        session.clock.next_moment()
         session.clock.may_close(current.site)
         if failure is None:
             return

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
+from sys import _getframe
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
-from torch.nn import BatchNorm2d
+from torch.nn import BatchNorm2d, Parameter
 from torch.overrides import TorchFunctionMode
 
 from gradscope.capture import internals
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 MOST_FUNCTIONS = 10_000
 _NO_KEYWORDS: dict[str, Any] = {}
-_ONLY_TENSOR = (Tensor,)
+_NUMBERS = (int, float)
 _BATCH_NORM = BatchNorm2d.forward.__code__  # shared by every dimension
 Before = tuple[list[Tensor], list[int], Stamp | None]
 
@@ -55,34 +55,48 @@ class Observer(TorchFunctionMode):
                 operation = self._operations[func]
             except (KeyError, TypeError):
                 operation = self._learn(func)
-            session = self._session
-            if operation.inert or not session.active or is_jit_tracing():
+            session, ordinary = self._session, operation.ordinary
+            if (not ordinary and operation.inert) or not session.active or is_jit_tracing():
                 return func(*args, **kwargs)
             if caller is None:
                 try:  # noqa: SIM105 - `suppress` is slow
-                    caller = sys._getframe(1)
+                    caller = _getframe(1)
                 except ValueError:  # a thread with no Python frame
                     pass
-            if operation.special:
-                return self._accessors.call(operation, func, args, kwargs, caller)
-            if operation.writes and caller is not None and caller.f_code is _BATCH_NORM:
-                return func(*args, **kwargs)  # its only visible write is to its counter, which no node saves
+            if not ordinary:
+                if operation.special:
+                    return self._accessors.call(operation, func, args, kwargs, caller)
+                if operation.writes and caller is not None and caller.f_code is _BATCH_NORM:
+                    return func(*args, **kwargs)  # its only visible write is to its counter, which no node saves
 
             clock, thread = session.clock, session.thread
-            subclassed = types and types != _ONLY_TENSOR
+            familiar, is_routine = clock.familiar, ordinary and not kwargs and clock.closer is None
+            for argument in args if is_routine else ():
+                kind = type(argument)
+                if id(argument) not in familiar if kind is Tensor or kind is Parameter else kind not in _NUMBERS:
+                    is_routine = False
+                    break
+            tensors: list[Tensor] | None = None
+            before: Before | None = None
+            writes = subclassed = False
             try:
                 site = session.sites.locate(caller)
-                tensors = tensors_in(args, [])
-                writes = operation.writes
-                if kwargs:
-                    tensors_in(kwargs.values(), tensors)
-                    writes = writes or kwargs.get("inplace") is True or kwargs.get("out") is not None
-                before: Before | None = None
-                if writes and args and type(args[0]) is Tensor and not (subclassed or clock.closer or "out" in kwargs):
-                    before = [args[0]], [], stamp_of(history_of(args[0]))  # the commonest writes, the short way
-                elif writes or operation.may_write or clock.closer is not None:
-                    with internals.no_subclass_dispatch():
-                        before = self._prepare(operation, site, tensors, args, kwargs)
+                if not is_routine:
+                    subclassed = bool(types) and (types[0] is not Tensor or types[-1] is not Tensor)
+                    tensors, writes = tensors_in(args, []), operation.writes
+                    if kwargs:
+                        tensors_in(kwargs.values(), tensors)
+                        writes = writes or kwargs.get("inplace") is True or kwargs.get("out") is not None
+                    if (
+                        writes
+                        and args
+                        and type(args[0]) is Tensor
+                        and not (subclassed or clock.closer or "out" in kwargs)
+                    ):
+                        before = [args[0]], [], stamp_of(history_of(args[0]))  # the commonest writes, the short way
+                    elif writes or operation.may_write or clock.closer is not None:
+                        with internals.no_subclass_dispatch():
+                            before = self._prepare(operation, site, tensors, args, kwargs)
             except Exception as error:
                 session.fault(error)
                 return func(*args, **kwargs)
@@ -95,13 +109,19 @@ class Observer(TorchFunctionMode):
             try:
                 result = site.relay(func, args, kwargs)
             except RuntimeError as error:
-                session.guarded(session.failures.in_operation, error, operation.name, site, tensors, writes)
+                operands = tensors or tensors_in(args, [])
+                session.guarded(session.failures.in_operation, error, operation.name, site, operands, writes)
                 raise
             finally:
                 thread.site = outer
 
+            is_simple = session.nodes != nodes and type(result) is Tensor
+            if is_routine and is_simple and site.made < site.check_at and site.checkpoint is None:
+                familiar.add(id(result))
+                return result
             try:
-                if before is None and not subclassed and session.nodes != nodes and type(result) is Tensor:
+                tensors = tensors or tensors_in(args, [])
+                if is_simple and before is None and not subclassed:
                     self._dataflow.differentiable(operation, site, tensors, result, None)
                 elif not subclassed:
                     self._finish(operation, site, tensors, result, before, session.nodes != nodes)

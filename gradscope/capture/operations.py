@@ -66,6 +66,7 @@ class Operation:
     cast: bool
     singular: bool  # it can make NaN or inf from finite numbers
     additive: bool
+    ordinary: bool  # it is neither inert nor special, and writes nothing
 
 
 def classify(function: Callable[..., Any]) -> Operation:
@@ -78,12 +79,15 @@ def classify(function: Callable[..., Any]) -> Operation:
     elif name == "grad":
         name = "autograd.grad"
     underscored = name.endswith("_") and not name.endswith("__") and name not in _LEAVES_VALUES
+    special, writes = name in _SPECIAL, underscored or name in _AUGMENTED
+    may_write = name.startswith("embedding") or _is_foreign(function)
     return Operation(
         name=name,
         inert=inert,
-        special=name in _SPECIAL,
-        writes=underscored or name in _AUGMENTED,
-        may_write=name.startswith("embedding") or _is_foreign(function),
+        special=special,
+        writes=writes,
+        may_write=may_write,
+        ordinary=not (inert or special or writes or may_write),
         escapes=name in _ESCAPES,
         values_used=0 if name in _FORM_ONLY else 1 if name in _FIRST_ONLY else None,
         cut=_CUTS.get(name),

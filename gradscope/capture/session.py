@@ -66,7 +66,7 @@ class Session:
         self.naming = Naming(self)
         self.sites = Sites(self.user, self.naming.of_module, self.record.limits)
         self.anomaly = Anomaly(self)
-        self.values = Values()
+        self.values = Values(self.clock.familiar)
         self.leaves = Leaves(self)
         self.marks = Marks(self)
         self.writes = Writes(self)

@@ -206,6 +206,11 @@ def _without_detours(frames: list[FrameType]) -> list[FrameType]:
     return kept
 
 
+def _import(name: str, scope: Any = None, local: Any = None, members: Any = (), level: int = 0) -> object:
+    """For each node torch imports the stamp's module anew, through the running frame, and discards the result."""
+    return None if name == internals.STAMP_MODULE else __import__(name, scope, local, members, level)
+
+
 def _relay_from(caller: FrameType, scopes: dict[str, dict[str, Any]]) -> Relay:
     """A function that stands at the caller's line, so that torch's warnings name that line and not ours.
 
@@ -214,6 +219,6 @@ def _relay_from(caller: FrameType, scopes: dict[str, dict[str, Any]]) -> Relay:
     file = caller.f_code.co_filename
     if file not in scopes:
         copied = {name: caller.f_globals[name] for name in _WARNING_GLOBALS if name in caller.f_globals}
-        scopes[file] = {"__builtins__": builtins, **copied}
+        scopes[file] = {"__builtins__": {**vars(builtins), "__import__": _import}, **copied}
     code = _relay.__code__.replace(co_filename=file, co_firstlineno=caller.f_lineno or 1, co_name=RELAY_NAME)
     return FunctionType(code, scopes[file])

@@ -44,7 +44,8 @@ class Value:
 
 
 class Values:
-    def __init__(self) -> None:
+    def __init__(self, familiar: set[int]) -> None:
+        self._familiar = familiar
         self.by_id: dict[int, Value] = {}
         self._sweep_at = 4096
 
@@ -53,6 +54,7 @@ class Values:
         return value if value is not None and value.ref() is tensor else None
 
     def of(self, tensor: Tensor) -> Value:
+        self._familiar.discard(id(tensor))
         value = self.by_id.get(id(tensor))
         if value is None or value.ref() is not tensor:
             if len(self.by_id) > self._sweep_at:

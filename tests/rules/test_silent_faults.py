@@ -389,6 +389,16 @@ for _ in range(4):
     opt.zero_grad(); loss = model(x).sum()
     loss.backward  # cause
     opt.step()
+=== a cut value takes the address of a result that has just died | graph-cut
+model = mlp()
+opt = sgd(model)
+for _ in range(4):
+    loss = model(x).sum()
+    norm = model[0].weight.norm()
+    vacated = set(map(id, [loss * 2 for _ in range(500)]))
+    cut = [norm.detach() for _ in range(500)]  # cause
+    penalty = next(one for one in cut if id(one) in vacated)
+    opt.zero_grad(); (loss + penalty).backward(); opt.step()
 === no backward call | grad-lifecycle | model | backward
 model = mlp()
 opt = sgd(model)
