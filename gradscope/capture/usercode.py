@@ -11,9 +11,9 @@ from types import FrameType
 import torch
 
 from gradscope.capture.tracebacks import PACKAGE_FOLDER, RELAY_NAME
+from gradscope.record.places import INSTALL_FOLDERS
 
 ROOT_FUNCTION = "run_user_code"
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _GENERATED = ("<frozen ", "<eval_with_key>", "<decorator-gen", "<attrs ")
 
 
@@ -47,7 +47,7 @@ class UserCode:
     def owns_file(self, file: str, module: str) -> bool:
         verdict = self._verdicts.get(file)
         if verdict is None:
-            installed = file.startswith(self._library_folders) or not _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
+            installed = file.startswith(self._library_folders) or not INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
             generated = file.startswith(_GENERATED) or f"{os.sep}torchinductor_" in file
             verdict = self._verdicts[file] = f"{module}.".startswith(self._include) or not (installed or generated)
         return verdict

@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})  # what lies under one is not the user's source
+
 StackId = int
 """An index into `Record.stacks`."""
 

@@ -7,17 +7,17 @@ from typing import NoReturn
 
 from gradscope.capture.launch import runner
 from gradscope.capture.trial.confine import confine_children
-from gradscope.session.observer import Observer
 from gradscope.session.plan import Plan, attach_children
 from gradscope.session.program import run_to_the_end
 from gradscope.session.recorder import Recorder
+from gradscope.session.supervisor import Supervisor
 from gradscope.session.terminal import Terminal
 
 
 def run_trial(preloaded: Iterable[str]) -> NoReturn:
     plan = Plan.inherited()
     assert plan is not None
-    observer = Observer(plan, Recorder(plan, Terminal(), lambda record, status, told_unsaved: status))
+    supervisor = Supervisor(plan, Recorder(plan, Terminal(), lambda record, status, told_unsaved: status))
     attach_children()
     confine_children()
-    run_to_the_end(runner.prepare(plan.command), observer, preloaded)
+    run_to_the_end(runner.prepare(plan.command), supervisor, preloaded)

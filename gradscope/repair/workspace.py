@@ -13,9 +13,8 @@ from importlib.util import decode_source
 from pathlib import Path
 
 from gradscope.errors import GradscopeError
+from gradscope.record.places import INSTALL_FOLDERS
 from gradscope.repair.trials import Overlay
-
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Workspace:
@@ -70,7 +69,7 @@ class Workspace:
 def is_own(file: str) -> bool:
     """Installed packages are not, even those that `include` lets a finding blame."""
     path = Path(file).resolve()
-    installed = not _INSTALL_FOLDERS.isdisjoint(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib"))
+    installed = not INSTALL_FOLDERS.isdisjoint(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib"))
     return path.is_file() and not installed
 
 

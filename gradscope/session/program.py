@@ -13,9 +13,9 @@ from gradscope.capture.launch.shadowing import yield_names
 from gradscope.notebook.cells import is_notebook
 from gradscope.record.model import Record
 from gradscope.record.store import encode
-from gradscope.session.observer import Observer
 from gradscope.session.plan import ENTRY, TOLD_UNSAVED, Plan, attach_children
 from gradscope.session.recorder import Recorder
+from gradscope.session.supervisor import Supervisor
 from gradscope.session.terminal import Terminal
 
 GATE_FAILED = 3
@@ -26,22 +26,22 @@ def trace_program(preloaded: Iterable[str]) -> NoReturn:
     assert plan is not None
     terminal = Terminal()
     reporter = _Reporter(plan, terminal)
-    observer = Observer(plan, Recorder(plan, terminal, reporter.report))
+    supervisor = Supervisor(plan, Recorder(plan, terminal, reporter.report))
     attach_children()
-    run_to_the_end(_prepare(plan.command), observer, preloaded)
+    run_to_the_end(_prepare(plan.command), supervisor, preloaded)
 
 
-def run_to_the_end(program: runner.Program, observer: Observer, preloaded: Iterable[str]) -> NoReturn:
+def run_to_the_end(program: runner.Program, supervisor: Supervisor, preloaded: Iterable[str]) -> NoReturn:
     yield_names(preloaded)
-    observer.begin()
+    supervisor.begin()
 
     error = runner.run_user_code(program)
     if error is not None:
-        observer.note_ending(error)
+        supervisor.note_ending(error)
     status = runner.announce_ending(error)
     del error  # as in Python, the frames that a SystemExit holds are released before `atexit` handlers run
     runner.wind_down()
-    runner.leave(observer.finish(status))
+    runner.leave(supervisor.finish(status))
 
 
 def _prepare(command: tuple[str, ...]) -> runner.Program:

@@ -9,9 +9,9 @@ def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
     with suppress(Exception):  # another environment, without this gradscope
-        from gradscope.session.observer import observe_child
+        from gradscope.session.supervisor import supervise_child
 
-        observe_child()
+        supervise_child()
     # Hand over to the sitecustomize that this one hid. If there is none, `site` expects the ImportError.
     del sys.modules["sitecustomize"]
     __import__("sitecustomize")

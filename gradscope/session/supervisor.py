@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gradscope.session.recorder import Recorder
 
 
-class Observer:
+class Supervisor:
     def __init__(self, plan: Plan, recorder: Recorder | None = None) -> None:
         """The first process of a run brings its recorder. A child gets one only if it imports torch."""
         self._plan = plan
@@ -76,18 +76,18 @@ class Observer:
         return status if recorder is None else recorder.finish(status)
 
 
-def observe_child() -> None:
+def supervise_child() -> None:
     """Called as an interpreter starts that the traced program launched."""
     plan = Plan.inherited()
     if plan is None:
         return
-    observer = Observer(plan)
+    supervisor = Supervisor(plan)
 
     @atexit.register  # the first to be registered, and so the last to run
     def finish() -> None:
         error = getattr(sys, "last_value", None)
         if error is not None:
-            observer.note_ending(error)
-        observer.finish(int(error is not None))
+            supervisor.note_ending(error)
+        supervisor.finish(int(error is not None))
 
-    observer.begin()
+    supervisor.begin()
