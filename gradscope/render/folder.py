@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gradscope.findings import Report
 from gradscope.render.graphs.dot import dot_source
@@ -12,7 +14,10 @@ from gradscope.render.graphs.layout import lay_out
 from gradscope.render.graphs.overview import Overview, kept_iterations
 from gradscope.render.graphs.story import story_picture
 from gradscope.render.json_report import report_data
-from gradscope.render.page.build import View, page_html
+from gradscope.render.page.build import View, page_html, page_template
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 LAST_ITERATION = -1
 # The page has no layout engine, so each module that it can open costs one more layout now.
@@ -29,7 +34,7 @@ class Rendered:
     messages: list[str]  # for the user
 
 
-def render_files(report: Report) -> Rendered:
+def render_files(report: Report, template: Callable[[], Template] = page_template) -> Rendered:
     views = [*_finding_views(report), *_iteration_views(report)]
     sources = [dot_source(view.picture) for view in views]
     layout = lay_out(sources)
@@ -53,7 +58,7 @@ def render_files(report: Report) -> Rendered:
         messages.append(f"{layout.problem}.{kept}")
     files["report.json"] = json.dumps(report_data(report, graphs), indent=2).encode() + b"\n"
     drawn = [(view, image.decode()) for view, image in zip(views, layout.images, strict=False)]
-    files["report.html"] = page_html(report, drawn, layout.problem).encode(errors="replace")
+    files["report.html"] = page_html(template(), report, drawn, layout.problem).encode(errors="replace")
     return Rendered(files, graphs, messages)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from gradscope.record.folder import OutputFolder
 from gradscope.record.model import Record
 from gradscope.record.runs import companions
 from gradscope.render.folder import render_files
+from gradscope.render.page.build import page_template
 from gradscope.render.terminal import print_report
 from gradscope.reporting import build_report, fails
 from gradscope.session.plan import TOLD_UNSAVED, Plan
@@ -49,7 +51,8 @@ def _awaited_companions(first: Record, out: Path) -> list[Record]:
 def _report(first: Record, out: Path) -> Report:
     report = build_report([first, *_awaited_companions(first, out)], first.process.exit_status)
     try:
-        rendered = render_files(report)
+        with ThreadPoolExecutor(1) as pool:  # the template loads while Graphviz works
+            rendered = render_files(report, pool.submit(page_template).result)
         messages = [*rendered.messages, *OutputFolder(out).write(rendered.files)]
     except OSError as error:
         print_report(report, sys.stderr)

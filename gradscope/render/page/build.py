@@ -6,9 +6,7 @@ import base64
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import jinja2
+from typing import TYPE_CHECKING, Any
 
 from gradscope.findings import Report
 from gradscope.render import wording
@@ -16,6 +14,9 @@ from gradscope.render.graphs.picture import MARK_STYLES, Group, Picture
 from gradscope.render.page import plots
 from gradscope.render.page.tables import LineTable, box_data, parameter_rows
 from gradscope.render.sources import Sources, excerpts
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 _FOLDER = Path(__file__).parent
 _SCRIPTS = ("index.js", "viewport.js", "explorer.js")
@@ -32,8 +33,9 @@ class View:
     module: str | None = None  # the open one, in a variant of the last iteration; "" when all are closed
 
 
-def page_html(report: Report, views: list[tuple[View, str]], layout_problem: str) -> str:
-    """`views` come with their SVG."""
+def page_template() -> Template:
+    import jinja2  # late, so that a caller can have it load in the background
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
         autoescape=True,
@@ -42,10 +44,15 @@ def page_html(report: Report, views: list[tuple[View, str]], layout_problem: str
         lstrip_blocks=True,
     )
     environment.filters.update(split_names=wording.split_names, printable=wording.printable)
+    return environment.get_template("report.html")
+
+
+def page_html(template: Template, report: Report, views: list[tuple[View, str]], layout_problem: str) -> str:
+    """`views` come with their SVG."""
     lines = LineTable(report)
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     parameters = parameter_rows(report)
-    return environment.get_template("report.html").render(
+    return template.render(
         report=report,
         wording=wording,
         excerpts=excerpts,

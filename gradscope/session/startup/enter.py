@@ -12,8 +12,12 @@ if __name__ == "__main__":
     __import__("gradscope")
     del sys.path[0]
     if sys.argv[1] == "report":
+        import gc
+
+        gc.disable()  # this process is short-lived, and nearly all that it makes is needed to the end
         from gradscope.session.reporter import report_from_pipe
 
+        gc.freeze()  # spares the collection at exit
         report_from_pipe()
     else:
         from gradscope.session.program import trace_program
