@@ -6,18 +6,18 @@ __all__ = ["Drawing", "Finding", "GradscopeError", "Run", "Site", "draw", "step"
 # Not taken from `typing`: under `python -m gradscope`, the user's folder can still shadow any import made here.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from gradscope.api.library import Drawing, Finding, Run, Site, draw, watch
+    from gradscope.capture.handle import step
     from gradscope.errors import GradscopeError
-    from gradscope.library import Drawing, Finding, Run, Site, draw, watch
-    from gradscope.tracing import step
 else:
 
     def __getattr__(name):
         if name == "step":  # a training loop that calls it should not load the renderers
-            from gradscope import tracing as home
+            from gradscope.capture import handle as home
         elif name in __all__:
-            from gradscope import library as home
+            from gradscope.api import library as home
         elif name in ("load_ipython_extension", "unload_ipython_extension"):
-            from gradscope.notebook import extension as home
+            from gradscope.api.notebook import extension as home
         else:
             raise AttributeError(f"module 'gradscope' has no attribute {name!r}")
         return getattr(home, name)

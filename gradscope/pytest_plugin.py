@@ -10,8 +10,8 @@ import pytest
 from gradscope.errors import GradscopeError
 
 if TYPE_CHECKING:
-    from gradscope.settings import Settings
-    from gradscope.watching import Watching
+    from gradscope.api.watching import Watching
+    from gradscope.report.settings import Settings
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gradscope(ignore=[codes]): finding codes that do not fail this test")
     if config.getoption("--gradscope"):
-        from gradscope.settings import load_settings
+        from gradscope.report.settings import load_settings
 
         try:
             config.pluginmanager.register(_Judge(load_settings(config.rootpath)), "gradscope-judge")
@@ -44,7 +44,7 @@ class _Judge:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        from gradscope.watching import Watching
+        from gradscope.api.watching import Watching
 
         self._watching = Watching(settings=self._settings)
         self._watching.start()
@@ -56,7 +56,7 @@ class _Judge:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
-        from gradscope.capture.tracebacks import hide_own_frames
+        from gradscope.process.tracebacks import hide_own_frames
 
         self._ignored = _ignored_codes(item)
         try:
@@ -88,7 +88,7 @@ class _Judge:
     def _diagnose(self, item: pytest.Item) -> str:
         """Empty if there is no error and no warning."""
         from gradscope.render.terminal import report_text
-        from gradscope.reporting import build_report, has_finding
+        from gradscope.report.building import build_report, has_finding
 
         record = self._watching.snapshot()
         record.process.ignore += self._ignored
@@ -99,7 +99,7 @@ class _Judge:
 
 
 def _ignored_codes(item: pytest.Item) -> tuple[str, ...]:
-    from gradscope.settings import checked_codes
+    from gradscope.report.settings import checked_codes
 
     codes: tuple[str, ...] = ()
     for marker in item.iter_markers("gradscope"):

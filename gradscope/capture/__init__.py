@@ -1,1 +1,1 @@
-"""Runs a script and observes it. The only package that imports torch."""
+"""Observes a program and states facts about it. The only package that imports torch."""

@@ -9,30 +9,30 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from gradscope.capture import internals
-from gradscope.capture.archive import Archive
-from gradscope.capture.checkpoints import Checkpoints
-from gradscope.capture.clock import Clock
-from gradscope.capture.failures import Failures
-from gradscope.capture.finiteness import Finiteness
-from gradscope.capture.functions import Functions
-from gradscope.capture.gradients import Gradients
-from gradscope.capture.growth import Growth
-from gradscope.capture.histories import Histories
-from gradscope.capture.leaves import Leaves
-from gradscope.capture.marks import Marks
-from gradscope.capture.naming import Naming
-from gradscope.capture.observer import Observer
+from gradscope.capture.collectors.checkpoints import Checkpoints
+from gradscope.capture.collectors.failures import Failures
+from gradscope.capture.collectors.finiteness import Finiteness
+from gradscope.capture.collectors.functions import Functions
+from gradscope.capture.collectors.growth import Growth
+from gradscope.capture.collectors.series import Series
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.stamps import Anomaly
+from gradscope.capture.graphs.archive import Archive
+from gradscope.capture.hooks.mode_stack import Presence
+from gradscope.capture.hooks.observer import Observer
+from gradscope.capture.leaves.histories import Histories
+from gradscope.capture.leaves.naming import Naming
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.values import Values
 from gradscope.capture.options import TraceOptions
-from gradscope.capture.patches import Patches
-from gradscope.capture.presence import Presence
-from gradscope.capture.series import Series
-from gradscope.capture.sites import Site, Sites
-from gradscope.capture.stamps import Anomaly
-from gradscope.capture.tracebacks import PACKAGE_FOLDER
-from gradscope.capture.usercode import UserCode
-from gradscope.capture.values import Values
-from gradscope.capture.writes import Writes
+from gradscope.capture.stacks.sites import Site, Sites
+from gradscope.capture.stacks.usercode import UserCode
+from gradscope.capture.tensors.cuts import Marks
+from gradscope.capture.tensors.gradients import Gradients
+from gradscope.capture.tensors.writes import Writes
+from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.patches import Patches
+from gradscope.process.tracebacks import PACKAGE_FOLDER
 from gradscope.record.model import Record
 
 Result = TypeVar("Result")

@@ -11,15 +11,15 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from gradscope.capture import internals
-from gradscope.capture.clock import Clock
-from gradscope.capture.compiler import Compiler
-from gradscope.capture.engine import Engine
-from gradscope.capture.optimizers import Optimizers
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.graphs.snapshots import graph_of
+from gradscope.capture.hooks.compiler import Compiler
+from gradscope.capture.hooks.engine import Engine
+from gradscope.capture.hooks.optimizers import Optimizers
 from gradscope.capture.options import TraceOptions
 from gradscope.capture.session import Session
-from gradscope.capture.snapshots import graph_of
-from gradscope.capture.walk import walk
+from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.walk import walk
 from gradscope.record.graph import Backward
 from gradscope.record.model import Record
 

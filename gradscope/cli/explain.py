@@ -11,7 +11,7 @@ def explain(code: Annotated[str, Argument(metavar="CODE", help="A finding's code
     from importlib.resources import files
 
     from gradscope.render.terminal import print_explanation
-    from gradscope.settings import checked_codes
+    from gradscope.report.settings import checked_codes
 
     for checked in checked_codes([code], "explain"):
         print_explanation((files("gradscope") / "explanations" / f"{checked}.md").read_text("utf-8"), sys.stdout)

@@ -21,9 +21,9 @@ def fix(
 
     Options go before the script. What follows the script is passed to it.
     """
-    from gradscope.notebook.cells import is_notebook
+    from gradscope.api.notebook.cells import is_notebook
     from gradscope.repair.command import fix_program
-    from gradscope.settings import load_settings
+    from gradscope.report.settings import load_settings
 
     if not module:
         refuse_launcher("fix", *command)

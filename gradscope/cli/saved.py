@@ -37,7 +37,7 @@ def report(
     from gradscope.render.markdown import report_markdown
     from gradscope.render.sarif import sarif_data
     from gradscope.render.terminal import print_report
-    from gradscope.reporting import saved_pictures, saved_report
+    from gradscope.report.building import saved_pictures, saved_report
 
     saved = saved_report(folder)
     graphs = saved_pictures(saved, folder)
@@ -85,6 +85,6 @@ def why(
     """Say why a parameter does or does not learn."""
     from gradscope.diagnose.why import explain_parameter
     from gradscope.render.why import print_answers
-    from gradscope.reporting import saved_report
+    from gradscope.report.building import saved_report
 
     print_answers(explain_parameter(saved_report(folder), name), sys.stdout)

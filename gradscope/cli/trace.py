@@ -40,9 +40,9 @@ def trace(
 
     Options go before the script. What follows the script is passed to it.
     """
-    from gradscope.session.plan import Plan
-    from gradscope.session.start import start
-    from gradscope.settings import checked_codes, load_settings
+    from gradscope.report.settings import checked_codes, load_settings
+    from gradscope.run.plan import Plan
+    from gradscope.run.start import start
 
     command = (script, *(arguments or ()))
     if not module:

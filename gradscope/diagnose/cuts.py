@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gradscope.diagnose.evidence import Evidence, gather, some
-from gradscope.diagnose.flow import Flow, drops_value, follow, last_word
 from gradscope.diagnose.phrases import listed
-from gradscope.diagnose.source import FUNCTIONS, called_name, span_of
 from gradscope.findings import Aside, Site
 from gradscope.record.facts import Mark
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId
+from gradscope.source.files import FUNCTIONS, called_name, span_of
+from gradscope.source.flow import Flow, drops_value, follow, last_word
 
 _SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 INFERRED = "past this line the value is not a tensor, so its way to the loss is inferred from the source"

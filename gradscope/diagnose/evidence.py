@@ -8,14 +8,14 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from gradscope.diagnose.flow import Flow, Step, drops_history, follow, last_word, stores_into
-from gradscope.diagnose.source import Source, called_name, targets_of
 from gradscope.findings import Aside, Highlight, Role, Site, Story
 from gradscope.record.facts import Name, TensorFacts
 from gradscope.record.graph import Backward, Graph, ParameterId
 from gradscope.record.model import Record
 from gradscope.record.places import Span, Stack, StackId
 from gradscope.record.training import History
+from gradscope.source.files import Source, called_name, targets_of
+from gradscope.source.flow import Flow, Step, drops_history, follow, last_word, stores_into
 
 MOST_NAMES = 8
 _MODEL_CODE = ("forward", "__call__")

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from gradscope.diagnose import cuts, graphs
 from gradscope.diagnose.cuts import Cut
 from gradscope.diagnose.evidence import Evidence
-from gradscope.diagnose.flow import Flow
 from gradscope.diagnose.uses import any_use
 from gradscope.record.graph import Backward, Graph, Node
+from gradscope.source.flow import Flow
 
 _SUMS = {"Add", "Sub", "Rsub", "Stack", "Cat"}
 _LINEAR = {"Neg", "Mean", "Sum", "ToCopy", "Clone"}

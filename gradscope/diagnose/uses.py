@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterable
 
 from gradscope.diagnose.evidence import Evidence
-from gradscope.diagnose.source import called_name
 from gradscope.record.places import StackId
 from gradscope.record.training import Event
+from gradscope.source.files import called_name
 
 ALIASING = {
     "detach", "data", "view", "view_as", "reshape", "flatten", "ravel", "t", "T", "squeeze", "unsqueeze", "cpu", "to",

@@ -6,12 +6,12 @@ import ast
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from gradscope.diagnose.flow import last_word
-from gradscope.diagnose.source import FUNCTIONS, called_name, is_dotted, targets_of
 from gradscope.repair.edits import Audience
 from gradscope.repair.lifetimes import Lifetimes
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import COLLECTORS, assigned, contains, elements, keyword, shared_with, text
+from gradscope.source.files import FUNCTIONS, called_name, is_dotted, targets_of
+from gradscope.source.flow import last_word
+from gradscope.source.syntax import COLLECTORS, assigned, contains, elements, keyword, shared_with, text
 
 
 def audience_of_rebinding(scene: Scene, target: ast.expr, write: ast.AST) -> Audience:

@@ -14,7 +14,7 @@ from gradscope.quantities import counted
 from gradscope.record.model import Record
 from gradscope.record.training import Parameter
 from gradscope.repair.edits import Promise
-from gradscope.repair.trials import Run
+from gradscope.trial.trials import Run
 
 LOSS_TOLERANCE = 1e-5
 _NORM_TOLERANCE = 2e-3  # the record rounds norms to four digits

@@ -14,9 +14,9 @@ from gradscope.render.terminal import finding_lines
 from gradscope.render.wording import printable
 from gradscope.repair.checks import identity
 from gradscope.repair.search import Search
-from gradscope.repair.trials import Run, Trials
 from gradscope.repair.workspace import Workspace, shown
-from gradscope.settings import Settings
+from gradscope.report.settings import Settings
+from gradscope.trial.trials import Run, Trials
 
 _WARNING = (
     "gradscope: the program will run several times. What it writes through Python's file functions and torch.save goes"

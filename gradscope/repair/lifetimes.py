@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, field
 
-from gradscope.diagnose.source import FUNCTIONS, called_name, targets_of
 from gradscope.repair.scene import Loop, Scene
-from gradscope.repair.syntax import assigned, contains, reads, shared_with
+from gradscope.source.files import FUNCTIONS, called_name, targets_of
+from gradscope.source.syntax import assigned, contains, reads, shared_with
 
 _NOT_THE_VALUES = ("shape", "size", "dim", "ndim", "numel", "device", "dtype")
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
-from gradscope.diagnose.source import FUNCTIONS
 from gradscope.findings import Finding
 from gradscope.repair.edits import Candidate, Decorate, Edit, Replace, inserted_before
 from gradscope.repair.rewrite import UnfitError, rewritten
 from gradscope.repair.rules import candidates
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import binds_globally, has_docstring
-from gradscope.repair.trials import Overlay, Run
 from gradscope.repair.workspace import Workspace, is_own
+from gradscope.source.files import FUNCTIONS
+from gradscope.source.syntax import binds_globally, has_docstring
+from gradscope.trial.trials import Overlay, Run
 
 _COPYING = "torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)"
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from gradscope.repair.checks import LOSS_TOLERANCE, Check, is_close
 from gradscope.repair.edits import Audience
-from gradscope.repair.trials import Overlay, Run
+from gradscope.trial.trials import Overlay, Run
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan\b|inf\b)")
 # Two runs can agree on a rounded time or size by chance.

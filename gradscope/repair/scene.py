@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gradscope.diagnose.evidence import Evidence
-from gradscope.diagnose.source import FUNCTIONS, called_name
 from gradscope.findings import Finding, Role, Site
 from gradscope.record.facts import Overwrite
 from gradscope.record.graph import Graph
 from gradscope.record.model import Record
 from gradscope.record.places import Span, StackId
 from gradscope.repair.edits import Promise
-from gradscope.repair.syntax import contains
+from gradscope.source.files import FUNCTIONS, called_name
+from gradscope.source.syntax import contains
 
 Loop = ast.For | ast.While
 _CALLED = ("forward", "__call__")

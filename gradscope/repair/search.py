@@ -19,8 +19,8 @@ from gradscope.repair.checks import (
 from gradscope.repair.edits import Candidate, Promise, SetKeyword
 from gradscope.repair.patches import keeping_writes, patches_for
 from gradscope.repair.reference import Reference
-from gradscope.repair.trials import Overlay, Run
 from gradscope.repair.workspace import Workspace
+from gradscope.trial.trials import Overlay, Run
 
 MOST_TRIALS = 12  # for one finding
 MOST_LINKS = 4  # patches that are proved only together

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gradscope.errors import GradscopeError
 from gradscope.record.places import INSTALL_FOLDERS
-from gradscope.repair.trials import Overlay
+from gradscope.trial.trials import Overlay
 
 
 class Workspace:

@@ -10,9 +10,9 @@ import torch._dynamo  # its first import leaves cycles that hold the importing f
 from programs import programs, run
 
 import gradscope
-from gradscope.capture import internals
-from gradscope.capture.dataflow import Dataflow
-from gradscope.capture.tracebacks import hide_own_frames
+from gradscope.capture.hooks.dataflow import Dataflow
+from gradscope.capture.torchapi import internals
+from gradscope.process.tracebacks import hide_own_frames
 
 PROGRAMS = """
 === the same bits and random numbers

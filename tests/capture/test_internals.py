@@ -9,7 +9,7 @@ import torch
 import torch.fx.traceback
 from torch.overrides import TorchFunctionMode
 
-from gradscope.capture import internals
+from gradscope.capture.torchapi import internals
 
 
 @pytest.fixture

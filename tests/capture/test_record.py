@@ -4,8 +4,8 @@ import msgspec
 import pytest
 from programs import assert_explained, assert_quiet, programs, run
 
-from gradscope.capture import calltree
 from gradscope.capture.options import TraceOptions
+from gradscope.capture.stacks import calltree
 from gradscope.record.references import check_references
 
 LOOPS = """

@@ -4,8 +4,8 @@ import runpy
 
 import pytest
 
-from gradscope.capture.internals import SAVED_DATA_IS_VISIBLE
 from gradscope.capture.options import TraceOptions
+from gradscope.capture.torchapi.internals import SAVED_DATA_IS_VISIBLE
 from gradscope.capture.tracer import Tracer
 from gradscope.diagnose import diagnose
 from gradscope.render.terminal import report_text

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gradscope.capture.launch.imports import when_imported
+from gradscope.process.imports import when_imported
 
 
 @pytest.fixture

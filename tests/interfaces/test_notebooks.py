@@ -6,8 +6,8 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from gradscope.errors import GradscopeError
-from gradscope.session import start
-from gradscope.session.plan import Plan
+from gradscope.run import start
+from gradscope.run.plan import Plan
 
 SETUP = """import torch
 weight = torch.ones(2, requires_grad=True)

@@ -6,7 +6,7 @@ import pytest
 
 from gradscope.record.model import FORMAT
 from gradscope.render.terminal import report_text
-from gradscope.reporting import saved_report
+from gradscope.report.building import saved_report
 
 RECORDS = Path(__file__).parents[1] / "records"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradscope import reporting
+from gradscope.api.watching import Watching
 from gradscope.errors import GradscopeError
 from gradscope.findings import Finding, Report, Site
 from gradscope.record.facts import Failure
@@ -10,8 +10,8 @@ from gradscope.record.graph import Backward
 from gradscope.record.model import Process, Record
 from gradscope.record.places import Span, Stack
 from gradscope.render.terminal import report_text
-from gradscope.settings import Settings, load_settings
-from gradscope.watching import Watching
+from gradscope.report import building as reporting
+from gradscope.report.settings import Settings, load_settings
 
 
 @pytest.mark.parametrize(

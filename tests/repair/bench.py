@@ -12,14 +12,14 @@ from unittest import mock
 
 import torch
 
-from gradscope.capture import internals
+from gradscope.capture.collectors.losses import note_losses
 from gradscope.capture.options import TraceOptions
+from gradscope.capture.torchapi import internals
 from gradscope.capture.tracer import Tracer
-from gradscope.capture.trial.losses import note_losses
 from gradscope.repair.search import Search
-from gradscope.repair.trials import Run, read_losses
 from gradscope.repair.workspace import Workspace
-from gradscope.reporting import build_report
+from gradscope.report.building import build_report
+from gradscope.trial.trials import Run, read_losses
 
 PREAMBLE = "import torch\nfrom torch import nn\n\n"
 

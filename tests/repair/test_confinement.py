@@ -1,10 +1,10 @@
 """A trial sees its own writes, and the user's files see none of them."""
 
-from gradscope.capture.trial import layout
+from gradscope.trial import layout
 
 PROGRAM = """
     import glob, pathlib
-    from gradscope.capture.trial.confine import confine, confine_children
+    from gradscope.trial.confine import confine, confine_children
     confine()
     confine_children()
 

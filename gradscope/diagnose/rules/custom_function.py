@@ -6,12 +6,12 @@ import ast
 
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import first_sentence, named, shape_text
-from gradscope.diagnose.source import FUNCTIONS, Function, span_of
 from gradscope.findings import Finding, Highlight, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure, FunctionFacts
 from gradscope.record.graph import Shape
 from gradscope.record.places import Span
+from gradscope.source.files import FUNCTIONS, Function, span_of
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:

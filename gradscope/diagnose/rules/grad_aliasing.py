@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gradscope.diagnose.evidence import Evidence, gather, some
-from gradscope.diagnose.flow import drops_value, follow
 from gradscope.diagnose.phrases import listed, named
 from gradscope.diagnose.uses import keeps_reference
 from gradscope.findings import Finding
@@ -15,6 +14,7 @@ from gradscope.record.facts import KeptGradient
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import StackId
 from gradscope.record.training import Event
+from gradscope.source.flow import drops_value, follow
 
 LIVE_VIEW_USES = 3
 

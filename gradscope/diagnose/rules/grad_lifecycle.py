@@ -10,13 +10,13 @@ from itertools import pairwise
 from gradscope.diagnose import cuts
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed
-from gradscope.diagnose.source import span_of
 from gradscope.diagnose.starvation import starved
 from gradscope.diagnose.uses import any_use
 from gradscope.findings import Finding, Severity
 from gradscope.record.facts import CallSummary
 from gradscope.record.graph import ParameterId
 from gradscope.record.training import Event, History
+from gradscope.source.files import span_of
 
 WASTED_SHARE = 0.3
 

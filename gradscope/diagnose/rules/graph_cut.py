@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradscope.diagnose import cuts, flat_paths, terms
+from gradscope.diagnose import cuts, terms
 from gradscope.diagnose.cuts import Cut
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named, verb
+from gradscope.diagnose.rules import flat_paths
 from gradscope.diagnose.starvation import cuts_before, starved
 from gradscope.findings import Aside, Finding, Severity, Site, Story
 from gradscope.record.facts import Failure, TensorFacts

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
 from gradscope.diagnose.phrases import listed, verb
-from gradscope.diagnose.source import FUNCTIONS
 from gradscope.diagnose.starvation import starved
 from gradscope.findings import Aside, Finding, Highlight, Severity, Story
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.facts import Holder, Pile
+from gradscope.source.files import FUNCTIONS
 
 SPENT_NODES = 4
 PASSES_WITHOUT_BACKWARD = 12

@@ -6,10 +6,10 @@ import re
 
 from gradscope.diagnose import cuts
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
-from gradscope.diagnose.flow import drops_value, follow
 from gradscope.diagnose.phrases import named
 from gradscope.findings import Finding, Site
 from gradscope.record.facts import Failure, TensorFacts
+from gradscope.source.flow import drops_value, follow
 
 _CONSUMERS = {
     "numpy": "NumPy",

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradscope.diagnose import idle_updates
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named, verb
+from gradscope.diagnose.rules import idle_updates
 from gradscope.diagnose.starvation import starved
 from gradscope.diagnose.uses import any_use
 from gradscope.findings import Finding, Highlight, Severity, Site

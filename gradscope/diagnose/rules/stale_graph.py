@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
-from gradscope.diagnose.flow import Step, last_word
 from gradscope.diagnose.phrases import listed, named
-from gradscope.diagnose.source import called_name, span_of
 from gradscope.findings import Finding, Highlight, Site, Story
 from gradscope.quantities import counted
 from gradscope.record.facts import Crossing, Failure
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.places import Span, StackId
+from gradscope.source.files import called_name, span_of
+from gradscope.source.flow import Step, last_word
 
 BEFORE_THE_LOOP = "before the loop"
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.source import called_name
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     SAME_TRAINING,
@@ -17,7 +16,8 @@ from gradscope.repair.edits import (
     suffixed,
 )
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import REFERENCES, assigned, brief, calls_in, reads, receiver, text, uses_any
+from gradscope.source.files import called_name
+from gradscope.source.syntax import REFERENCES, assigned, brief, calls_in, reads, receiver, text, uses_any
 
 
 def detach_shared(scene: Scene) -> Iterator[Candidate]:

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gradscope.diagnose import graphs
-from gradscope.diagnose.flow import last_word
 from gradscope.diagnose.phrases import listed
-from gradscope.diagnose.source import targets_of
 from gradscope.record.facts import Crossing
 from gradscope.repair.edits import Candidate, Edit, Promise, SetKeyword, inserted_after, moved_before, suffixed
 from gradscope.repair.scene import Loop, Scene
-from gradscope.repair.syntax import (
+from gradscope.source.files import targets_of
+from gradscope.source.flow import last_word
+from gradscope.source.syntax import (
     REFERENCES,
     assigned,
     brief,

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.flow import last_word
-from gradscope.diagnose.source import called_name, is_dotted
 from gradscope.repair.aliases import audience_of_rebinding, audience_of_result
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
@@ -18,7 +16,9 @@ from gradscope.repair.edits import (
     suffixed,
 )
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import (
+from gradscope.source.files import called_name, is_dotted
+from gradscope.source.flow import last_word
+from gradscope.source.syntax import (
     NAMESPACES,
     REFERENCES,
     assigned,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.flow import last_word
-from gradscope.diagnose.source import called_name, is_dotted
 from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, inserted_after, inserted_before, moved_after
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import brief, receiver, text, viewed, written_by
+from gradscope.source.files import called_name, is_dotted
+from gradscope.source.flow import last_word
+from gradscope.source.syntax import brief, receiver, text, viewed, written_by
 
 
 def add_zero_grad(scene: Scene) -> Iterator[Candidate]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.source import called_name
 from gradscope.record.training import Parameter
 from gradscope.repair.edits import SAME_TRAINING, Candidate, Decorate, Replace, renamed, without_grad
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import brief, written_by
+from gradscope.source.files import called_name
+from gradscope.source.syntax import brief, written_by
 
 
 def write_without_grad(scene: Scene) -> Iterator[Candidate]:

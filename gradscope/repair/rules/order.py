@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.source import called_name
 from gradscope.record.places import Span, StackId
 from gradscope.repair.edits import Candidate, Promise, in_sequence, moved_after, removed
 from gradscope.repair.scene import Scene, Siblings
-from gradscope.repair.syntax import assigned, brief, calls_in, receiver, text, uses_any
+from gradscope.source.files import called_name
+from gradscope.source.syntax import assigned, brief, calls_in, receiver, text, uses_any
 
 _RESTORING = ("copy_", "add_", "sub_", "load_state_dict")
 

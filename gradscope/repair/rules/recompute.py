@@ -6,9 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.diagnose import graphs
-from gradscope.diagnose.flow import last_word
 from gradscope.diagnose.phrases import listed
-from gradscope.diagnose.source import called_name
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     Candidate,
@@ -22,7 +20,9 @@ from gradscope.repair.edits import (
 )
 from gradscope.repair.rules.carried import without_retaining
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import assigned, binds_globally, contains, reads, text, uses_any
+from gradscope.source.files import called_name
+from gradscope.source.flow import last_word
+from gradscope.source.syntax import assigned, binds_globally, contains, reads, text, uses_any
 
 _SAME_FIRST_ITERATION = Promise(1, 1)
 _SUMS = {"Add", "Sub", "Sum", "Mean", "Neg"}

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.source import called_name
 from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, Edit, Replace, removed
 from gradscope.repair.lifetimes import Lifetimes
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import assigned, brief, calls_in, contains, is_true, keyword, receiver, text
+from gradscope.source.files import called_name
+from gradscope.source.syntax import assigned, brief, calls_in, contains, is_true, keyword, receiver, text
 
 _CONSTRUCTORS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "Variable", "float")
 _CUTS = ("item", "detach", "numpy")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.source import called_name, targets_of
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     SAME_TRAINING,
@@ -20,7 +19,8 @@ from gradscope.repair.edits import (
 )
 from gradscope.repair.rules.carried import without_retaining
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import (
+from gradscope.source.files import called_name, targets_of
+from gradscope.source.syntax import (
     assigned,
     binds_globally,
     brief,

@@ -6,13 +6,13 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.diagnose import graphs
-from gradscope.diagnose.flow import drops_history, follow, last_word
-from gradscope.diagnose.source import called_name, targets_of
 from gradscope.repair.edits import SAME_FIRST_LOSS, SAME_TRAINING, Candidate, Edit, suffixed, without_grad
 from gradscope.repair.rules.carried import without_retaining
 from gradscope.repair.rules.recompute import is_meant_as_constant
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import REFERENCES, brief, elements, is_in_place_call, reads, receiver, text, written_by
+from gradscope.source.files import called_name, targets_of
+from gradscope.source.flow import drops_history, follow, last_word
+from gradscope.source.syntax import REFERENCES, brief, elements, is_in_place_call, reads, receiver, text, written_by
 
 _COLLECTORS = ("append", "appendleft", "extend", "insert", "add", "put", "setdefault")
 

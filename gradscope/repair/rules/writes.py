@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.flow import last_word
-from gradscope.diagnose.source import called_name, targets_of
 from gradscope.record.places import Stack
 from gradscope.repair.aliases import audience_of_rebinding, audience_of_result
 from gradscope.repair.edits import SAME_TRAINING, Audience, Candidate, Edit, Replace, SetKeyword, renamed
 from gradscope.repair.scene import Scene
-from gradscope.repair.syntax import NAMESPACES, brief, chain_of, is_in_place_call, is_true, keyword, text
+from gradscope.source.files import called_name, targets_of
+from gradscope.source.flow import last_word
+from gradscope.source.syntax import NAMESPACES, brief, chain_of, is_in_place_call, is_true, keyword, text
 
 _ACTIVATIONS_WITH_FLAG_FIRST = ("ReLU", "ReLU6", "SiLU", "SELU", "Mish", "Hardswish", "Hardsigmoid")
 _NO_NEW_TENSOR_FORM = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "fill_diagonal_", "bernoulli_"}

@@ -1,0 +1,1 @@
+"""gradscope inside a process that it did not start: `watch`, `draw` and notebooks."""

@@ -1,0 +1,1 @@
+"""Each collector fills its own part of the record."""

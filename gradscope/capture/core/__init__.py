@@ -1,0 +1,1 @@
+"""Time, stamps, and the state that all parts share."""

@@ -1,0 +1,1 @@
+"""Walks, describes and keeps autograd graphs."""

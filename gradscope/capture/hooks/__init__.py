@@ -1,0 +1,1 @@
+"""Everything that patches torch. Turns torch's calls into calls on the layers below."""

@@ -1,0 +1,166 @@
+"""Puts the observer on torch's stack of function modes, and takes it off where a mode would change the program."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import Variable
+from torch.compiler import is_compiling
+
+from gradscope.capture.stacks.usercode import frames_from
+from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.internals import count_modes, mode_at, pop_mode, push_mode
+from gradscope.process.tracebacks import DETOUR
+
+if TYPE_CHECKING:
+    from gradscope.capture.hooks.observer import Observer
+    from gradscope.capture.session import Session
+
+_PLAIN_ARGUMENTS = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+
+
+class Presence:
+    def __init__(self, session: Session, observer: Observer) -> None:
+        self._session = session
+        self._observer = observer
+        self._threads: set[int] = set()  # those beside the first that have the observer
+
+    def install(self) -> None:
+        patches = self._session.patches
+        patches.on_undo(lambda: self._stay_for_threads(check))
+        patches.wrap(torch.overrides, "has_torch_function", self._override_check, "inference fast paths are off")
+        check = torch.overrides.has_torch_function
+        patches.wrap(torch.nn.functional, DETOUR, self._handover, "tracing is slower")
+        patches.wrap(type(Variable), "__call__", self._variable_maker, "a cut by Variable() is not seen")
+        patches.wrap(threading.Thread, internals.THREAD_START, self._thread_starter, "threads are only partly seen")
+        self._add()
+        patches.on_undo(self._remove)
+
+    def leave(self, reason: str) -> None:
+        if self._remove():
+            self._session.thread.away = reason
+
+    def come_back(self, reason: str) -> bool:
+        thread = self._session.thread
+        if thread.away != reason:
+            return False
+        thread.away = None
+        self._add()
+        return True
+
+    def come_back_within(self, frame: FrameType | None, reason: str) -> None:
+        """From inside an operation, where torch may have lifted a mode that must stay the lowest."""
+        if self._session.thread.away == reason and not any(map(internals.runs_device_mode, frames_from(frame))):
+            self.come_back(reason)
+            if reason == "new thread":
+                self._threads.add(threading.get_ident())
+
+    def enter_backward(self, wanted: bool) -> Callable[[], object] | None:
+        """torch takes a mode off while the mode handles a call, and `backward` is such a call. Returns the undoing."""
+        if wanted and self._session.thread.away is None:
+            return self._remove if self._add() else None
+        return self._add if self._remove() else None
+
+    def _stay_for_threads(self, check: Callable[[Any], bool]) -> None:
+        """Only a thread itself can drop the observer. The check does that, before the observer could matter."""
+        if self._threads - {threading.get_ident()}:
+            torch.overrides.has_torch_function = check  # type: ignore[assignment]
+
+    def _add(self) -> bool:
+        if not self._session.active:
+            return False
+        if not count_modes():
+            push_mode(self._observer)
+            return True
+        modes = internals.function_modes()
+        if any(mode is self._observer for mode in modes):
+            return False
+        # Below the script's own modes, so that each of them pops itself and not us.
+        modes.insert(int(internals.is_device_mode(modes[0])), self._observer)
+        internals.set_function_modes(modes)
+        return True
+
+    def _is_alone(self) -> bool:
+        return count_modes() == 1 and mode_at(0) is self._observer
+
+    def _remove(self) -> bool:
+        if self._is_alone():
+            pop_mode()
+            return True
+        modes = internals.function_modes()
+        others = [mode for mode in modes if mode is not self._observer]
+        if len(others) == len(modes):
+            return False
+        internals.set_function_modes(others)
+        return True
+
+    def _handover(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """`torch.nn.functional` hands each call to a mode by a way that costs more than the observer does."""
+        observe, observer, is_alone = self._observer.__torch_function__, self._observer, self._is_alone
+
+        @functools.wraps(original)
+        def handle_torch_function(function: Any, relevant_args: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not (is_alone() and _PLAIN_ARGUMENTS.issuperset(map(type, relevant_args))):
+                return original(function, relevant_args, *args, **kwargs)
+            pop_mode()
+            try:
+                return observe(function, (), args, kwargs, sys._getframe(1).f_back)
+            finally:
+                push_mode(observer)
+
+        return handle_torch_function
+
+    def _variable_maker(self, _bound: object) -> Callable[..., Any]:
+        """`Variable(x)` detaches `x`, and is the one such call that torch shows to no mode."""
+        make: Any = functools.partial(type.__call__, Variable)
+        make.__name__ = "Variable"
+
+        def __call__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            is_plain = cls is Variable and args and type(args[0]) in _PLAIN_ARGUMENTS
+            if is_compiling() or not (is_plain and self._is_alone()):
+                return type.__call__(cls, *args, **kwargs)
+            pop_mode()
+            try:
+                return self._observer.__torch_function__(make, (), args, kwargs, sys._getframe(1))
+            finally:
+                push_mode(self._observer)
+
+        return __call__
+
+    def _override_check(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        """Attention modules give up their fast path, which computes other numbers, when any mode is active."""
+
+        def has_torch_function(relevant_args: Any) -> bool:
+            if is_compiling():
+                return original(relevant_args)
+            asked_by_module = str(sys._getframe(1).f_globals.get("__name__")).startswith("torch.nn.modules.")
+            removed = asked_by_module and self._remove()
+            try:
+                return original(relevant_args)
+            finally:
+                if removed:
+                    self._add()
+
+        internals.script_as(has_torch_function, original)
+        return has_torch_function
+
+    def _thread_starter(self, original: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+        """A thread gets the observer with its first node, and must not end with a Python object in torch's care."""
+
+        @functools.wraps(original)
+        def start(thread: threading.Thread) -> None:
+            self._session.thread.away = "new thread"
+            try:
+                original(thread)
+            finally:
+                if self._session.thread.away != "new thread":
+                    self._remove()
+                    self._threads.discard(threading.get_ident())
+
+        return start

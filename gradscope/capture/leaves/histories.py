@@ -1,0 +1,91 @@
+"""The lives of gradients, kept as a tree of events with counts, so that a long run takes no more room."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from gradscope.record.training import Event, EventKind, History
+
+if TYPE_CHECKING:
+    from gradscope.capture.leaves.registry import Leaf
+    from gradscope.capture.session import Session
+    from gradscope.capture.stacks.sites import Site
+
+LONGEST_HISTORY = 32
+MOST_TRAILS = 20_000
+LONGEST_TIMELINE = 200
+_UPDATES = ("step", "update")
+
+
+class Trail:
+    def __init__(self, events: tuple[Event, ...], iteration: int) -> None:
+        self.events = events
+        self.iteration = iteration
+        self.filled = any(event.kind in ("backward", "assign", "overwritten") for event in events)
+        self.onward: dict[tuple[str, int, int | None], Trail] = {}
+        self.ended: defaultdict[int, int] = defaultdict(int)
+
+
+class Histories:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.start = Trail((), 0)
+        self._trails: list[Trail] = []
+        self._latest: object = None
+        self.leaves: list[Leaf] = []
+
+    def note(self, leaf: Leaf, kind: EventKind, site: Site, optimizer: int | None = None) -> None:
+        trail = leaf.trail
+        leaf.trail = trail.onward.get((kind, site.id, optimizer)) or self._extend(
+            trail, Event(kind, site.id, optimizer)
+        )
+
+    def note_all(self, leaves: Iterable[Leaf], kind: EventKind, site: Site, optimizer: int | None = None) -> None:
+        """A model's parameters mostly share one trail."""
+        previous, following = None, self.start
+        for leaf in leaves:
+            if leaf.trail is not previous:
+                previous = leaf.trail
+                self.note(leaf, kind, site, optimizer)
+                following = leaf.trail
+            leaf.trail = following
+
+    def end(self, leaves: Iterable[Leaf], kind: EventKind | None, site: Site) -> None:
+        start = self.start
+        begun = [leaf for leaf in leaves if leaf.trail is not start]
+        if kind is not None:
+            self.note_all(begun, kind, site)
+        for leaf in begun:
+            leaf.trail.ended[leaf.id] += 1
+            leaf.trail = start
+
+    def note_in_timeline(self, kind: EventKind, site: Site, optimizer: int | None = None) -> None:
+        timeline = self._session.record.timeline
+        entry = self._session.clock.iteration, kind, site, optimizer
+        if entry != self._latest and len(timeline) < LONGEST_TIMELINE:
+            timeline.append((entry[0], Event(kind, site.id, optimizer)))
+        self._latest = entry
+
+    def so_far(self) -> list[History]:
+        counts = {trail: trail.ended.copy() for trail in self._trails}
+        for leaf in self.leaves:
+            if leaf.trail is not self.start:
+                counts[leaf.trail][leaf.id] += 1
+        return [History(trail.events, dict(count), trail.iteration) for trail, count in counts.items() if count]
+
+    def _extend(self, trail: Trail, event: Event) -> Trail:
+        events = trail.events
+        updates = [index for index, old in enumerate(events) if old.kind in _UPDATES]
+        repeat = event in (events[updates[-1] :] if updates else events)
+        if repeat and updates and event == events[updates[-1]]:
+            repeat = not any(old.kind == "backward" for old in events[updates[-1] :]) or len(updates) > 3
+        full = len(events) >= LONGEST_HISTORY or len(self._trails) >= MOST_TRAILS
+        if repeat or (full and event.kind != "clear"):
+            following = trail
+        else:
+            following = Trail((*events, event), self._session.clock.iteration)
+            self._trails.append(following)
+        trail.onward[event.kind, event.stack, event.optimizer] = following
+        return following

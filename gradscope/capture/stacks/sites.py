@@ -1,0 +1,224 @@
+"""Call stacks, interned so that each operation pays for one dictionary lookup."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType, SimpleNamespace
+from typing import Any
+
+from gradscope.capture.stacks.calltree import Call, CallTree
+from gradscope.capture.stacks.usercode import UserCode, frames_from
+from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.internals import MODULE_CALL
+from gradscope.process.tracebacks import DETOUR, RELAY_NAME, is_own
+from gradscope.record.places import Context, Span, Stack, StackId
+
+MOST_SITES = 50_000
+Position = tuple[int, int, int | None, int | None]
+Relay = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_relay: Relay = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 - it must fit on one line
+_WARNING_GLOBALS = ("__name__", "__warningregistry__")
+_CHECKPOINT = "torch.utils.checkpoint"
+_CONTEXTS: dict[tuple[str, str | None], Context] = {
+    (_CHECKPOINT, None): "checkpoint",
+    (_CHECKPOINT, "forward"): "reentrant",
+    (_CHECKPOINT, "backward"): "recomputation",
+    (_CHECKPOINT, "recompute_fn"): "recomputation",
+    ("torch.autograd.function", "apply"): "function",
+    ("torch.optim.optimizer", "wrapper"): "optimizer",
+    ("torch.amp.grad_scaler", None): "scaler",
+    ("torch.nn.utils.clip_grad", None): "clipping",
+    ("copy", "deepcopy"): "copying",
+    ("torch.nn.modules.module", internals.STATE_LOADER): "loading",
+}
+
+
+class Site:
+    """One call stack, with counts of the nodes that it made."""
+
+    def __init__(self, stack_id: StackId, stack: Stack, sources: dict[str, str]) -> None:
+        self.id = stack_id
+        self.stack = stack
+        self.sources = sources  # of its trace, which a graph can outlive
+        self.direct = bool(stack.frames) and not stack.library  # the user's own line made the call
+        self.path: list[tuple[int, Position, int]] = []  # every frame's code, position and offset, outermost first
+        self.relay = _relay
+        self.checkpoint: tuple[StackId, StackId] | None = None  # the stack outside a checkpoint call, and inside it
+        self.made = self.walked = self.rewalked = self.accumulators = 0
+        self.check_at = 0  # the value of `made` at which growth looks at this site again
+        self.bytes_per_node = 0
+        # Each node's stamp refers to one of these, so that reference counts give live nodes at no cost.
+        self.intact, self.spent = object(), object()
+        self._unheld = sys.getrefcount(self.intact)
+
+    def intact_nodes(self) -> int:
+        return sys.getrefcount(self.intact) - self._unheld
+
+    def spent_nodes(self) -> int:
+        return sys.getrefcount(self.spent) - self._unheld
+
+    def live_nodes(self) -> int:
+        return self.intact_nodes() + self.spent_nodes()
+
+
+class Sites:
+    def __init__(self, user: UserCode, name_module: Callable[[Any, FrameType], str], limits: list[str]) -> None:
+        self._user = user
+        self._name_module = name_module
+        self._limits = limits
+        self._stack_ids: dict[Stack, StackId] = {}
+        self._by_positions: dict[object, Site] = {}
+        self._codes: dict[int, tuple[CodeType, list[Any]]] = {}  # held, so that their ids stay theirs
+        self._relay_scopes: dict[str, dict[str, Any]] = {}
+        self._adopted: dict[Site, Site] = {}
+        self.calls = CallTree()
+        self.stacks: list[Stack] = []
+        self.unknown = Site(self.intern(Stack()), Stack(), user.sources)
+
+    def intern(self, stack: Stack) -> StackId:
+        found = self._stack_ids.setdefault(stack, len(self.stacks))
+        if found == len(self.stacks):
+            self.stacks.append(stack)
+        return found
+
+    def locate(self, frame: FrameType | None) -> Site:
+        if frame is None:
+            return self.unknown
+        call: Any = frame.f_trace
+        if type(call) is not Call or call.root is not self.calls.root:
+            call = self.calls.enter(frame)
+        site: Site | None = call.sites.get(frame.f_lasti)
+        if site is None:
+            site = call.sites[frame.f_lasti] = self._describe(frame, call.module and call.module())
+        return site
+
+    def adopt(self, old: Site) -> Site:
+        """This trace's twin of an earlier trace's site."""
+        if old not in self._adopted:
+            for span in old.stack.frames:
+                self._user.sources.setdefault(span.file, old.sources.get(span.file, ""))
+            self._adopted[old] = Site(self.intern(old.stack), old.stack, self._user.sources)
+        return self._adopted[old]
+
+    def of_positions(self, frames: list[tuple[FrameType, int]]) -> StackId:
+        """The stack of frames that have moved on, such as those of a traceback; outermost first."""
+        spans = [self._span(frame, offset) for frame, offset in frames if self._user.owns(frame)]
+        return self.intern(Stack(tuple(spans)))
+
+    def _describe(self, start: FrameType, module: Any) -> Site:
+        frames = _without_detours(frames_from(start))
+        path = [(id(frame.f_code), self._position(frame, frame.f_lasti), frame.f_lasti) for frame in frames[::-1]]
+        if len(self._by_positions) >= MOST_SITES:
+            # Recursion makes stacks without end: from here on the innermost frames stand for the whole.
+            message = f"more than {MOST_SITES:,} call stacks: later ones keep only their innermost frames"
+            self._limits += [message] * (message not in self._limits)
+            frames, path = frames[:6], path[-6:]
+        name = "" if module is None else self._name_module(module, start)
+        key = (name, *((code, position) for code, position, _ in path))
+        site = self._by_positions.get(key)
+        if site is None:
+            stack = self._stack(frames, name)
+            site = self._by_positions[key] = Site(self.intern(stack), stack, self._user.sources)
+            site.path = path
+            site.relay = _relay_from(frames[0], self._relay_scopes) if frames else _relay
+            site.checkpoint = self._split_at_checkpoint(frames, name) if "checkpoint" in stack.within else None
+        return site
+
+    def _stack(self, frames: list[FrameType], module: str) -> Stack:
+        spans = []
+        within: set[Context] = set()
+        for frame in frames[::-1]:
+            if internals.calls_compiled_graph(frame):
+                continue
+            if self._user.owns(frame):
+                spans.append(self._span(frame, frame.f_lasti))
+                continue
+            home, function = _home(frame), frame.f_code.co_name
+            within.update(_CONTEXTS[key] for key in ((home, None), (home, function)) if key in _CONTEXTS)
+            if function == "sample" and home.startswith("torch.distributions"):
+                within.add("sampling")
+        library = _home(frames[0]) if frames and not self._user.owns(frames[0]) else ""
+        return Stack(tuple(spans), module, tuple(sorted(within)), library)
+
+    def _split_at_checkpoint(self, frames: list[FrameType], module: str) -> tuple[StackId, StackId]:
+        depth = next(index for index, frame in enumerate(frames) if _home(frame) == _CHECKPOINT)
+        inside, outside = frames[:depth], frames[depth:]
+        caller = next((frame for frame in outside if frame.f_code is MODULE_CALL), None)
+        outer_module = self._name_module(caller.f_locals["self"], caller) if caller else ""
+        inner_module = module if any(frame.f_code is MODULE_CALL for frame in inside) else ""
+        outer = Stack(self._stack(outside, "").frames, outer_module)
+        return self.intern(outer), self.intern(Stack(self._stack(inside, "").frames, inner_module))
+
+    def _span(self, frame: FrameType, offset: int) -> Span:
+        code = frame.f_code
+        return Span(self._user.file_key(code.co_filename), *self._position(frame, offset), code.co_name)
+
+    def _position(self, frame: FrameType, offset: int) -> Position:
+        code = frame.f_code
+        if id(code) not in self._codes:
+            self._codes[id(code)] = code, list(code.co_positions()) if sys.version_info >= (3, 11) else []
+        if sys.version_info >= (3, 11):
+            line, end_line, column, end_column = self._codes[id(code)][1][max(offset, 0) // 2]
+            return line or code.co_firstlineno, end_line or line or code.co_firstlineno, column, end_column
+        else:
+            return _position_by_analysis(frame, offset, self._user.owns(frame))
+
+
+def _position_by_analysis(frame: FrameType, offset: int, precisely: bool) -> Position:
+    """Python 3.10 keeps no columns."""
+    import executing
+
+    line = next((line for start, end, line in frame.f_code.co_lines() if start <= offset < end and line), 1)
+    # A stand-in, since `executing` leaves the frame that it is given in a reference cycle.
+    still: Any = SimpleNamespace(f_code=frame.f_code, f_globals=frame.f_globals, f_lasti=offset, f_lineno=line)
+    node: Any = None
+    if precisely:
+        found = executing.Source.executing(still)
+        writes = [one for one in found.statements or () if isinstance(one, ast.AugAssign)]  # it knows no `+=`
+        node = found.node or (writes[0] if len(writes) == 1 else None)
+    return (
+        (line, line, None, None)
+        if node is None
+        else (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset)
+    )
+
+
+def _home(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _without_detours(frames: list[FrameType]) -> list[FrameType]:
+    """Drop our frames, and those that a call passes through only because a function mode is active."""
+    kept, skip = [], False
+    for frame in frames:
+        detour = frame.f_code.co_name == DETOUR
+        if not (skip or detour or is_own(frame.f_code)):
+            kept.append(frame)
+        skip = detour
+    while len(kept) > 1 and (
+        _home(kept[0]) == internals.TENSOR_MODULE or kept[0].f_code.co_name == "__torch_function__"
+    ):
+        del kept[0]
+    return kept
+
+
+def _import(name: str, scope: Any = None, local: Any = None, members: Any = (), level: int = 0) -> object:
+    """For each node torch imports the stamp's module anew, through the running frame, and discards the result."""
+    return None if name == internals.STAMP_MODULE else __import__(name, scope, local, members, level)
+
+
+def _relay_from(caller: FrameType, scopes: dict[str, dict[str, Any]]) -> Relay:
+    """A function that stands at the caller's line, so that torch's warnings name that line and not ours.
+
+    It must not hold the caller's globals: they hold nodes, which hold it, in a cycle that the collector cannot see.
+    """
+    file = caller.f_code.co_filename
+    if file not in scopes:
+        copied = {name: caller.f_globals[name] for name in _WARNING_GLOBALS if name in caller.f_globals}
+        scopes[file] = {"__builtins__": {**vars(builtins), "__import__": _import}, **copied}
+    code = _relay.__code__.replace(co_filename=file, co_firstlineno=caller.f_lineno or 1, co_name=RELAY_NAME)
+    return FunctionType(code, scopes[file])

@@ -1,0 +1,1 @@
+"""What happened to each tensor: cuts, writes, and the life of its `.grad`."""

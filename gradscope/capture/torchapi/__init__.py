@@ -1,0 +1,1 @@
+"""Torch's private names, and every read of a tensor's values."""

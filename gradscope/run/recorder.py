@@ -1,0 +1,88 @@
+"""Keeps the record of one process up to date on disk."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gradscope.capture.handle import Tracing
+from gradscope.capture.options import TraceOptions
+from gradscope.record.model import Record
+from gradscope.record.store import record_path, save
+from gradscope.run.pacing import Pace
+from gradscope.run.plan import Plan
+from gradscope.run.progress import Progress
+from gradscope.run.terminal import Terminal
+
+Conclusion = Callable[[Record, int, bool], int]
+"""Takes the last record, the program's status and whether a failure to save was told. Returns the run's status."""
+
+
+class Recorder:
+    def __init__(self, plan: Plan, terminal: Terminal, report: Conclusion | None = None) -> None:
+        """Only the first process of a run has `report`."""
+        self._plan = plan
+        self._terminal = terminal
+        self._report = report
+        self._tracing = Tracing.current = Tracing(TraceOptions(plan.include, plan.keep_iterations), self._on_iteration)
+        self._progress = Progress(plan, terminal)
+        self._pace = Pace(urgent=bool(plan.stop_on))
+        self._path = record_path(Path(plan.out), plan.run_id, os.getpid())
+        self._save_failed = False
+        if report is not None:  # from now on, the folder no longer shows an earlier run
+            self._save(self._snapshot())
+
+    def attach(self) -> None:
+        self._tracing.attach()
+        with self._tracing.containing_faults():
+            self._progress.prepare()
+        if self._report is not None:
+            for limit in self._tracing.limits:  # such as a seam that this torch lacks
+                self._terminal.say(limit)
+
+    def abandon(self) -> None:
+        self._tracing.abandon()
+
+    def note_ending(self, error: BaseException) -> None:
+        self._terminal.clear_status()
+        self._tracing.note_ending(error)
+
+    def finish(self, status: int) -> int:
+        self._terminal.clear_status()
+        record = self._snapshot()
+        record.process.exit_status = status
+        with self._tracing.containing_faults():
+            self._tracing.detach()  # daemon threads and destructors may still use torch
+        self._save(record)
+        return status if self._report is None else self._report(record, status, self._save_failed)
+
+    def _on_iteration(self, iteration: int) -> None:
+        stop = self._plan.max_iterations is not None and iteration >= self._plan.max_iterations
+        if not stop and self._pace.is_due(iteration, self._tracing.news):
+            with self._pace.timing(), self._tracing.containing_faults():
+                record = self._snapshot()
+                self._save(record)
+                stop = self._progress.review(record)
+        if stop:
+            raise SystemExit(0)
+        self._progress.show(iteration, self._tracing)
+
+    def _snapshot(self) -> Record:
+        record = self._tracing.snapshot()
+        process, plan = record.process, self._plan
+        process.run_id, process.command, process.directory = plan.run_id, plan.command, plan.directory
+        process.ignore, process.first = plan.ignore, self._report is not None
+        process.started, process.updated = plan.started, time.time()
+        return record
+
+    def _save(self, record: Record) -> None:
+        if not (record.process.first or record.nodes or record.failures or record.faults):
+            return
+        try:
+            save(record, self._path)
+        except OSError as error:
+            if not self._save_failed:
+                self._terminal.say(f"cannot save the run in {self._plan.out}: {error.strerror}")
+                self._save_failed = True
