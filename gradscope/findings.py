@@ -49,7 +49,7 @@ class Highlight:
 
 
 @dataclass(frozen=True)
-class Aside:
+class Annotation:
     """A box that is no autograd node: a write that hits `node`, or a cut or unused value that should have fed it.
 
     `end` is a cut that comes after `node`, and `holder` what keeps it alive.
@@ -63,14 +63,14 @@ class Aside:
 
 
 @dataclass(frozen=True)
-class Story:
+class GraphExcerpt:
     """The graph behind a finding, and what to point at in it."""
 
     graph: Graph
     iteration: int
     survivors: dict[int, str] = field(default_factory=dict)  # node -> its box: "iteration 1", "before the loop"
     highlights: tuple[Highlight, ...] = ()
-    asides: tuple[Aside, ...] = ()
+    annotations: tuple[Annotation, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ class Finding:
     fatal: bool = False  # it ended the script
     parameters: tuple[ParameterId, ...] = ()  # that it concerns
     remedy: str = ""  # the kind of repair that `help` describes, when it is a mechanical one
-    story: Story | None = None
-    record: int = 0  # an index into `Report.records`, for `story` and `parameters`
+    excerpt: GraphExcerpt | None = None
+    record: int = 0  # an index into `Report.records`, for `excerpt` and `parameters`
     ranks: tuple[int, ...] = ()  # that showed it, in a run of several processes
 
 
@@ -110,12 +110,12 @@ class Report:
         return sum(record.nodes for record in self.records)
 
     @property
-    def faults(self) -> list[str]:
-        return list(dict.fromkeys(fault for record in self.records for fault in record.faults))
+    def internal_errors(self) -> list[str]:
+        return list(dict.fromkeys(fault for record in self.records for fault in record.internal_errors))
 
     @property
     def limits(self) -> list[str]:
-        return list(dict.fromkeys(limit for record in self.records for limit in record.limits))
+        return list(dict.fromkeys(gap.message for record in self.records for gap in record.gaps if gap.message))
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class _Judge:
         record = self._watching.snapshot()
         record.process.ignore += self._ignored
         report = build_report([record], int(self._noted is not None))
-        for fault in report.faults:
+        for fault in report.internal_errors:
             item.warn(pytest.PytestWarning(f"gradscope saw only part of this test: {fault}"))
         return report_text(report) if has_finding(report, "warning") else ""
 

@@ -84,7 +84,7 @@ def run(body, traced=True, prelude=PRELUDE, options=None, faults=0):
         return Run(source, output.getvalue(), error, None)
     record.process.exit_status = int(error is not None)
     report = diagnose([record], record.process.exit_status)
-    assert len(report.faults) == faults, report.faults
+    assert len(report.internal_errors) == faults, report.internal_errors
     return Run(source, output.getvalue(), error, report)
 
 

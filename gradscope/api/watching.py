@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gradscope.capture.handle import Tracing
+from gradscope.capture.handle import TracerHandle
 from gradscope.capture.options import TraceOptions
 from gradscope.process.imports import when_imported
 from gradscope.record.model import Record
@@ -27,19 +27,19 @@ class Watching:
         self._directory = os.getcwd()
         self._run_id = os.urandom(6).hex()
         self._started = time.time()
-        self._tracing = Tracing(self._options)
+        self._tracing = TracerHandle(self._options)
         self._stop_waiting: Callable[[], None] | None = None
 
     @property
     def activity(self) -> tuple[int, int]:
         """Changes whenever a new snapshot could say something new."""
-        return self._tracing.nodes, self._tracing.news
+        return self._tracing.nodes, self._tracing.fact_count
 
     def start(self) -> None:
-        if Tracing.current is not None:
-            self._tracing = Tracing.current
+        if TracerHandle.current is not None:
+            self._tracing = TracerHandle.current
         else:
-            self._tracing = Tracing.current = Tracing(self._options)
+            self._tracing = TracerHandle.current = TracerHandle(self._options)
             self._stop_waiting = when_imported("torch", self._tracing.attach)
 
     def stop(self) -> None:
@@ -56,7 +56,7 @@ class Watching:
 
     def snapshot(self) -> Record:
         record = self._tracing.snapshot()
-        if self._stop_waiting is None and self._tracing is Tracing.current:
+        if self._stop_waiting is None and self._tracing is TracerHandle.current:
             record = copy.deepcopy(record)  # the trace around this one goes on adding to its tables
         process = record.process
         process.run_id, process.directory, process.ignore = self._run_id, self._directory, self._ignore
@@ -66,8 +66,8 @@ class Watching:
 
 def _abandon_after_fork() -> None:
     # Under `gradscope trace`, the child may already have a tracer of its own.
-    if Tracing.current is not None and Tracing.current.process_id != os.getpid():
-        Tracing.current.abandon()
+    if TracerHandle.current is not None and TracerHandle.current.process_id != os.getpid():
+        TracerHandle.current.abandon()
 
 
 if hasattr(os, "register_at_fork"):

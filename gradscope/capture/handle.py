@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from gradscope.capture.tracer import Tracer
 
 
-class Tracing:
-    current: ClassVar[Tracing | None] = None
+class TracerHandle:
+    current: ClassVar[TracerHandle | None] = None
 
     def __init__(self, options: TraceOptions, on_iteration: Callable[[int], None] | None = None) -> None:
         self.process_id = os.getpid()
@@ -32,8 +32,8 @@ class Tracing:
         self._shown_names: dict[str, str] = {}
 
     @property
-    def news(self) -> int:
-        return self._tracer.news if self._tracer else 0
+    def fact_count(self) -> int:
+        return self._tracer.fact_count if self._tracer else 0
 
     @property
     def nodes(self) -> int:
@@ -49,7 +49,7 @@ class Tracing:
 
     def attach(self) -> None:
         """Call this once the program has imported torch."""
-        with self.containing_faults():
+        with self.containing_errors():
             with own_imports():
                 from gradscope.capture.tracer import Tracer
 
@@ -59,21 +59,21 @@ class Tracing:
                 self._tracer.rename_source(filename, shown)
 
     def detach(self) -> None:
-        Tracing.current = None
+        TracerHandle.current = None
         tracer, self._tracer = self._tracer, None
         if tracer:
             tracer.detach()
 
     def abandon(self) -> None:
-        Tracing.current = None
+        TracerHandle.current = None
         tracer, self._tracer = self._tracer, None
         if tracer:
-            with self.containing_faults():
+            with self.containing_errors():
                 tracer.abandon()
 
     def step(self) -> None:
         if self._tracer:
-            with self.containing_faults():
+            with self.containing_errors():
                 self._tracer.step()
 
     def rename_source(self, filename: str, shown: str) -> None:
@@ -86,25 +86,25 @@ class Tracing:
         if isinstance(error, SystemExit) and error.code and error.__context__ is not None:
             error = error.__context__
         if self._tracer:
-            with self.containing_faults():
+            with self.containing_errors():
                 self._tracer.note_exception(error)
 
     def snapshot(self) -> Record:
         record = Record()
         if self._tracer:
-            with self.containing_faults():
+            with self.containing_errors():
                 record = self._tracer.snapshot()
-        with self.containing_faults():
+        with self.containing_errors():
             record.process.missing_packages = tuple(name for name in self._options.include if not _can_import(name))
         # A rank that fails before it has a process group is known only by what torchrun told it.
         if record.process.rank is None and "TORCHELASTIC_RUN_ID" in os.environ and os.getenv("RANK", "").isdecimal():
             record.process.rank = int(os.environ["RANK"])
-        record.faults = [*record.faults, *self._faults]
+        record.internal_errors = [*record.internal_errors, *self._faults]
         record.process.versions.update(gradscope=__version__, python=platform.python_version(), platform=sys.platform)
         return record
 
     @contextmanager
-    def containing_faults(self) -> Iterator[None]:
+    def containing_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -115,9 +115,9 @@ class Tracing:
 
 
 def step() -> None:
-    """Mark the end of an iteration by hand. It does nothing when nothing is tracing."""
-    if Tracing.current is not None:
-        Tracing.current.step()
+    """Cut the end of an iteration by hand. It does nothing when nothing is tracing."""
+    if TracerHandle.current is not None:
+        TracerHandle.current.step()
 
 
 def _can_import(package: str) -> bool:

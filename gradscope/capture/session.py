@@ -18,21 +18,22 @@ from gradscope.capture.collectors.series import Series
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.stamps import Anomaly
 from gradscope.capture.graphs.archive import Archive
-from gradscope.capture.hooks.mode_stack import Presence
+from gradscope.capture.hooks.mode_stack import ModeStack
 from gradscope.capture.hooks.observer import Observer
 from gradscope.capture.leaves.histories import Histories
 from gradscope.capture.leaves.naming import Naming
 from gradscope.capture.leaves.registry import Leaves
 from gradscope.capture.leaves.values import Values
 from gradscope.capture.options import TraceOptions
-from gradscope.capture.stacks.sites import Site, Sites
+from gradscope.capture.stacks.sites import CallSite, CallSites
 from gradscope.capture.stacks.usercode import UserCode
-from gradscope.capture.tensors.cuts import Marks
+from gradscope.capture.tensors.cuts import Cuts
 from gradscope.capture.tensors.gradients import Gradients
 from gradscope.capture.tensors.writes import Writes
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.patches import Patches
 from gradscope.process.tracebacks import PACKAGE_FOLDER
+from gradscope.record.gaps import Gap, GapKind
 from gradscope.record.model import Record
 
 Result = TypeVar("Result")
@@ -40,8 +41,8 @@ MOST_FAULTS = 100  # after these the tracer only passes calls on
 
 
 class ThreadState(threading.local):
-    site: Site | None = None  # of the operation that is running
-    switch: Site | None = None  # where grad mode was turned off
+    site: CallSite | None = None  # of the operation that is running
+    switch: CallSite | None = None  # where grad mode was turned off
     region = 0  # the marks made since then
     stepping: int | None = None  # the optimizer whose step is running
     away: str | None = None  # why the observer is off this thread's stack
@@ -61,14 +62,14 @@ class Session:
         self.record = Record()
         self.thread = ThreadState()
         self.clock = Clock()
-        self.patches = Patches(self.record.limits)
+        self.patches = Patches(self.record.gaps)
         self.user = UserCode(options.include)
         self.naming = Naming(self)
-        self.sites = Sites(self.user, self.naming.of_module, self.record.limits)
+        self.sites = CallSites(self.user, self.naming.of_module, self.record.gaps)
         self.anomaly = Anomaly(self)
-        self.values = Values(self.clock.familiar)
+        self.values = Values(self.clock.seen_tensor_ids)
         self.leaves = Leaves(self)
-        self.marks = Marks(self)
+        self.cuts = Cuts(self)
         self.writes = Writes(self)
         self.histories = Histories(self)
         self.gradients = Gradients(self)
@@ -79,7 +80,7 @@ class Session:
         self.checkpoints = Checkpoints(self)
         self.functions = Functions(self)
         self.failures = Failures(self)
-        self.presence = Presence(self, Observer(self))
+        self.presence = ModeStack(self, Observer(self))
 
     def guarded(self, action: Callable[..., Result], *args: Any) -> Result | None:
         """Run our own code so that a fault in it cannot reach the script."""
@@ -91,26 +92,26 @@ class Session:
 
     def fault(self, error: Exception) -> None:
         self._faults += 1
-        if not self.record.faults:
+        if not self.record.internal_errors:
             places = [one for one in traceback.extract_tb(error.__traceback__) if PACKAGE_FOLDER in one.filename]
             where = f" ({os.path.basename(places[-1].filename)}:{places[-1].lineno})" if places else ""
-            self.record.faults.append(f"{type(error).__name__}: {str(error)[:300]}{where}")
+            self.record.internal_errors.append(f"{type(error).__name__}: {str(error)[:300]}{where}")
         self.active = self.active and self._faults < MOST_FAULTS
 
-    def limit(self, message: str) -> None:
-        if message not in self.record.limits:
-            self.record.limits.append(message)
+    def limit(self, kind: GapKind, message: str) -> None:
+        if not self.record.has_gap(kind):
+            self.record.gaps.append(Gap(kind, self.clock.iteration, message=message))
 
     def is_distributed(self) -> bool:
         if self.record.process.rank is None:
             self.record.process.rank = internals.distributed_rank()
         return self.record.process.rank is not None
 
-    def unobserved_site(self, frame: FrameType | None) -> Site:
+    def unobserved_site(self, frame: FrameType | None) -> CallSite:
         """Where a node is being made outside any operation that the observer saw."""
         site, clock = self.sites.locate(frame), self.clock
         clock.order += 1
-        for _ in range(0 if clock.closer is None else clock.iterations_ended_at(site)):
+        for _ in range(0 if clock.last_update_site is None else clock.iterations_ended_at(site)):
             clock.unannounced.append(clock.iteration)
             self._close_iteration()
         # A step that raised never reaches the hook that would bring the observer back.

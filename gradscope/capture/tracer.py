@@ -69,10 +69,10 @@ class Tracer:
         """End an iteration by hand. From the first such call on, none is inferred."""
         clock = self._session.clock
         if not clock.by_hand:
-            clock.iteration = clock.moment.iteration = 1
+            clock.iteration = clock.phase.iteration = 1
             self._session.archive.merge_iterations()
             self._session.series.restart()
-        clock.by_hand, clock.closer = True, None
+        clock.by_hand, clock.last_update_site = True, None
         clock.end()
         self._session.announce_iterations()
         self._session.stepped_at = self._session.nodes
@@ -82,7 +82,7 @@ class Tracer:
         session = self._session
         if session.clock.stopped_at is not None:
             return session.clock.stopped_at
-        return session.clock.iteration - (session.nodes == session.stepped_at and not session.clock.closer)
+        return session.clock.iteration - (session.nodes == session.stepped_at and not session.clock.last_update_site)
 
     @property
     def nodes(self) -> int:
@@ -94,10 +94,10 @@ class Tracer:
 
     @property
     def limits(self) -> list[str]:
-        return list(self._session.record.limits)
+        return [gap.message for gap in self._session.record.gaps if gap.message]
 
     @property
-    def news(self) -> int:
+    def fact_count(self) -> int:
         record = self._session.record
         lists = (record.failures, record.nonfinite, record.hidden_writes, record.reuses, record.kept_gradients)
         return sum(len(facts) for facts in lists) + self._session.growth.surveys
@@ -113,14 +113,16 @@ class Tracer:
             process=copy.deepcopy(record.process),
             iterations=self.iterations,
             nodes=session.nodes,
-            faults=list(record.faults),
+            observed=[(1, self.iterations)] if self.iterations else [],
+            training_threads=max(len(session.trainers), 1),
+            internal_errors=list(record.internal_errors),
             sources=dict(session.user.sources),
             stacks=list(session.sites.stacks),
             graphs=graphs,
             backwards=backwards,
             samples=session.series.so_far(self.iterations, *session.growth.live()) if self.iterations else [],
             histories=session.histories.so_far(),
-            piles=piles,
+            live_nodes=piles,
             holders=holders,
         )
 

@@ -49,12 +49,12 @@ _SEVERITIES = ("error", "warning", "note")
 
 def diagnose(records: Sequence[Record], exit_status: int | None) -> Report:
     """One report for all the processes of a run. A finding that several of them share is given once."""
-    records = [record for record in records if record.nodes or record.failures or record.faults] or records[:1]
+    records = [record for record in records if record.nodes or record.failures or record.internal_errors] or records[:1]
     merged: dict[object, Finding] = {}
     checked = []
     for index, record in enumerate(records):
         findings, faults = _findings_of(record, ended_well=exit_status == 0)
-        checked.append(structs.replace(record, faults=[*record.faults, *faults[:1]]))
+        checked.append(structs.replace(record, internal_errors=[*record.internal_errors, *faults[:1]]))
         rank = index if record.process.rank is None else record.process.rank
         for finding in findings:
             key = finding.code, (finding.cause.file, finding.cause.line) if finding.cause else finding.title

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed
-from gradscope.findings import Aside, Site
-from gradscope.record.facts import Mark
+from gradscope.findings import Annotation, Site
+from gradscope.record.facts import Cut
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId
 from gradscope.source.files import FUNCTIONS, called_name, span_of
@@ -20,10 +20,10 @@ INFERRED = "past this line the value is not a tensor, so its way to the loss is 
 
 
 @dataclass(frozen=True)
-class Cut:
-    mark: Mark
+class CutPath:
+    mark: Cut
     sources: set[ParameterId]
-    escape: Mark | None = None  # through which it left torch, when the way on from there is inferred
+    escape: Cut | None = None  # through which it left torch, when the way on from there is inferred
 
 
 @dataclass(frozen=True)
@@ -37,37 +37,37 @@ class Account:
     advice: str
     remedy: str
     notes: tuple[str, ...]
-    aside: Aside
+    aside: Annotation
 
 
-def observed(evidence: Evidence, marks: Iterable[int]) -> list[Cut]:
+def observed(evidence: Evidence, marks: Iterable[int]) -> list[CutPath]:
     """The layers of one no_grad block count as a single cut, at the first of them."""
-    found: dict[int, Cut] = {}
+    found: dict[int, CutPath] = {}
     for index in marks:
-        mark = evidence.record.marks[index]
+        mark = evidence.record.cuts[index]
         head = index if mark.head is None else mark.head
         if mark.kind != "nonfinite":
-            found.setdefault(head, Cut(evidence.record.marks[head], set())).sources.update(mark.sources)
+            found.setdefault(head, CutPath(evidence.record.cuts[head], set())).sources.update(mark.sources)
     return list(found.values())
 
 
-def escapes(evidence: Evidence) -> list[tuple[Cut, Flow]]:
+def escapes(evidence: Evidence) -> list[tuple[CutPath, Flow]]:
     """Values that became Python numbers or arrays, with where the source takes them."""
     found = []
-    for mark in evidence.record.marks:
+    for mark in evidence.record.cuts:
         if mark.kind == "escape":
             flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
-            first = [Cut(mark, mark.sources)] if mark.sources else observed(evidence, mark.after)
-            found += [(Cut(cut.mark, cut.sources, mark), flow) for cut in first]
+            first = [CutPath(mark, mark.sources)] if mark.sources else observed(evidence, mark.after)
+            found += [(CutPath(cut.mark, cut.sources, mark), flow) for cut in first]
     return found
 
 
-def inferred(evidence: Evidence, call: StackId) -> list[Cut]:
+def inferred(evidence: Evidence, call: StackId) -> list[CutPath]:
     """The escapes that the source leads to a backward call."""
     nodes = [evidence.source.node_at(span) for span in evidence.stack(call).frames]
     by_framework = len(nodes) == 1 and evidence.stack(call).library.partition(".")[0] not in ("", "torch")
 
-    def arrives(cut: Cut, flow: Flow) -> bool:
+    def arrives(cut: CutPath, flow: Flow) -> bool:
         assert cut.escape is not None
         ours = evidence.stack(cut.escape.stack).frames
         shared = [a == b for a, b in zip(ours, evidence.stack(call).frames, strict=False)]
@@ -77,10 +77,10 @@ def inferred(evidence: Evidence, call: StackId) -> list[Cut]:
     return [cut for cut, flow in escapes(evidence) if arrives(cut, flow)]
 
 
-def likeliest(evidence: Evidence, cuts: list[Cut]) -> Cut | None:
+def likeliest(evidence: Evidence, cuts: list[CutPath]) -> CutPath | None:
     """Of several cuts on the way to one loss, the one least likely to be meant."""
 
-    def rank(cut: Cut) -> tuple[bool, bool, bool, int]:
+    def rank(cut: CutPath) -> tuple[bool, bool, bool, int]:
         frozen = cut.mark.kind == "frozen"
         trained = any(map(evidence.is_trained, cut.sources))
         return trained, not frozen, cut.mark.from_history, -cut.mark.order if frozen else cut.mark.order
@@ -88,7 +88,7 @@ def likeliest(evidence: Evidence, cuts: list[Cut]) -> Cut | None:
     return max(cuts, key=rank, default=None)
 
 
-def is_reentrant(evidence: Evidence, cut: Cut) -> bool:
+def is_reentrant(evidence: Evidence, cut: CutPath) -> bool:
     return cut.mark.kind == "grad-mode" and "reentrant" in evidence.stack(cut.mark.stack).within
 
 
@@ -105,7 +105,7 @@ def switch_around(evidence: Evidence, stack: StackId) -> Span | None:
     return None
 
 
-def account_of(evidence: Evidence, cut: Cut, node: int | None = None) -> Account:
+def account_of(evidence: Evidence, cut: CutPath, node: int | None = None) -> Account:
     mark = cut.mark
     flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
     owners = evidence.owners(cut.sources)
@@ -151,7 +151,7 @@ def account_of(evidence: Evidence, cut: Cut, node: int | None = None) -> Account
     read = evidence.names_at(mark.stack)
     callers = [name for span in evidence.stack(mark.stack).frames[-2:-1] for name in evidence.source.names_in(span)]
     names = gather(owners[:2] if mark.kind == "frozen" else (), read[:2], flow.names()[:3], owners[:1], callers, read)
-    aside = Aside("cut", what, evidence.span(mark.stack), node, ", ".join(owners[:3]))
+    aside = Annotation("cut", what, evidence.span(mark.stack), node, ", ".join(owners[:3]))
     return Account(what, cause, sites, names, advice, remedy, (INFERRED,) if cut.escape else (), aside)
 
 
@@ -160,7 +160,7 @@ def _is_guarded(evidence: Evidence, statement: ast.stmt, target: str) -> bool:
     return any(last_word(target) in test for test in tests)
 
 
-def _wording(evidence: Evidence, cut: Cut, owners: list[str]) -> tuple[str, str, str]:
+def _wording(evidence: Evidence, cut: CutPath, owners: list[str]) -> tuple[str, str, str]:
     mark, op = cut.mark, cut.mark.op.strip("_")
     if cut.escape is not None and cut.escape.op in ("numpy", "__array__"):
         return (

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from gradscope.findings import Aside, Highlight, Role, Site, Story
+from gradscope.findings import Annotation, GraphExcerpt, Highlight, Role, Site
 from gradscope.record.facts import Name, TensorFacts
 from gradscope.record.graph import Backward, Graph, ParameterId
 from gradscope.record.model import Record
@@ -56,12 +56,14 @@ class Evidence:
     def graph(self, call: Backward | None) -> Graph | None:
         return None if call is None or call.graph is None else self.record.graphs[call.graph]
 
-    def story(self, call: Backward | None, *parts: Highlight | Aside) -> Story | None:
+    def excerpt(self, call: Backward | None, *parts: Highlight | Annotation) -> GraphExcerpt | None:
         graph = self.graph(call)
         if call is None or graph is None or not graph.nodes:
             return None
         highlights = tuple(part for part in parts if isinstance(part, Highlight))
-        return Story(graph, call.iteration, {}, highlights, tuple(part for part in parts if isinstance(part, Aside)))
+        return GraphExcerpt(
+            graph, call.iteration, {}, highlights, tuple(part for part in parts if isinstance(part, Annotation))
+        )
 
     def flow(self, stack: StackId | None) -> Flow:
         """Where the tensor made at a stack goes with its history."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradscope.diagnose import cuts
-from gradscope.diagnose.cuts import Cut
+from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence
 from gradscope.record.graph import Backward, ParameterId
 
 
-def starved(evidence: Evidence) -> set[ParameterId]:
+def without_gradient(evidence: Evidence) -> set[ParameterId]:
     """Left out are those that move by other means, such as a moving average."""
     record = evidence.record
     return {
@@ -22,11 +22,13 @@ def starved(evidence: Evidence) -> set[ParameterId]:
     }
 
 
-def cuts_before(evidence: Evidence, parameters: set[ParameterId]) -> Iterator[tuple[Cut, Backward, set[ParameterId]]]:
+def cuts_before(
+    evidence: Evidence, parameters: set[ParameterId]
+) -> Iterator[tuple[CutPath, Backward, set[ParameterId]]]:
     """The cuts through which these parameters' values reach a loss, each with the parameters that it explains."""
     left = set(parameters)
     for summary in evidence.record.calls if left else ():
-        found = cuts.observed(evidence, summary.marks) + cuts.inferred(evidence, summary.first.stack)
+        found = cuts.observed(evidence, summary.cuts) + cuts.inferred(evidence, summary.first.stack)
         found = [cut for cut in found if cut.mark.kind != "frozen"]
         # Of cuts that explain as much, a written-out detach is the likeliest to be meant.
         while cut := max(

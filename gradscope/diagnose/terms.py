@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.diagnose import cuts, graphs
-from gradscope.diagnose.cuts import Cut
+from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.uses import any_use
 from gradscope.record.graph import Backward, Graph, Node
@@ -32,7 +32,7 @@ def _constants_in(evidence: Evidence, graph: Graph) -> set[int]:
     """The sums, and the leaves that only sums use: `torch.tensor(terms, requires_grad=True)` is as constant."""
     sums, users = sums_in(graph), graphs.consumers(graph)
     for index, node in enumerate(graph.nodes):
-        if node.parameter is not None and node.marks and not evidence.is_trained(node.parameter):
+        if node.parameter is not None and node.cuts and not evidence.is_trained(node.parameter):
             wanted = evidence.record.parameters[node.parameter].differentiated or any(
                 any_use(evidence, history.events) for history in evidence.histories[node.parameter]
             )
@@ -47,7 +47,7 @@ def _is_linear(node: Node) -> bool:
     return op in _SUMS | _LINEAR or graphs.is_view(node) or (op in ("Mul", "Div") and len(node.inputs) == 1)
 
 
-def dead_terms(evidence: Evidence) -> Iterator[tuple[Cut, Backward, int]]:
+def dead_terms(evidence: Evidence) -> Iterator[tuple[CutPath, Backward, int]]:
     """Constants that came from trained parameters, are added to a loss, and feed nothing differentiable."""
     calls = [
         (call, graph, _constants_in(evidence, graph)) for call in evidence.kept_calls if (graph := evidence.graph(call))
@@ -57,21 +57,21 @@ def dead_terms(evidence: Evidence) -> Iterator[tuple[Cut, Backward, int]]:
         for _, graph, sums in calls
         for index, node in enumerate(graph.nodes)
         if index not in sums
-        for mark in node.marks
+        for mark in node.cuts
     }
     escapes = [pair for pair in cuts.escapes(evidence) if _could_train(evidence, pair[0])]
     for call, graph, sums in calls:
-        if any(evidence.record.marks[mark].straight_through for index in sums for mark in graph.nodes[index].marks):
+        if any(evidence.record.cuts[mark].straight_through for index in sums for mark in graph.nodes[index].cuts):
             continue  # the loss takes its value from one expression and its gradient from another
         for index in sorted(sums):
-            idle = [mark for mark in graph.nodes[index].marks if not {mark, evidence.record.marks[mark].head} & useful]
+            idle = [mark for mark in graph.nodes[index].cuts if not {mark, evidence.record.cuts[mark].head} & useful]
             found = [cut for cut in cuts.observed(evidence, idle) if _could_train(evidence, cut)]
             found += [cut for cut, flow in escapes if _only_added(evidence, flow, graph, index, sums)]
             if cut := cuts.likeliest(evidence, found):
                 yield cut, call, index
 
 
-def _could_train(evidence: Evidence, cut: Cut) -> bool:
+def _could_train(evidence: Evidence, cut: CutPath) -> bool:
     mark = cut.mark
     return mark.kind != "frozen" and any(map(evidence.is_trained, cut.sources))
 

@@ -38,13 +38,13 @@ def explain_parameter(report: Report, name: str) -> list[Answer]:
     ]
 
 
-def _crash_cuts(evidence: Evidence) -> dict[ParameterId, cuts.Cut]:
+def _crash_cuts(evidence: Evidence) -> dict[ParameterId, cuts.CutPath]:
     """Where each parameter's way ends, if the script died of a loss that has no history."""
-    found: dict[ParameterId, cuts.Cut] = {}
+    found: dict[ParameterId, cuts.CutPath] = {}
     for failure in evidence.record.failures:
         roots = [one for one in failure.operands if not one.requires_grad]
         if failure.fatal and failure.backward is not None and roots:
-            seen = cuts.observed(evidence, roots[0].marks) + cuts.inferred(evidence, failure.stack)
+            seen = cuts.observed(evidence, roots[0].cuts) + cuts.inferred(evidence, failure.stack)
             seen = [cut for cut in seen if cut.mark.kind != "frozen"]
             while cut := cuts.likeliest(evidence, seen):
                 seen.remove(cut)
@@ -80,7 +80,7 @@ def _verdict(evidence: Evidence, report: Report, index: ParameterId, cut_in_cras
     if not (one.gradients or one.differentiated):
         return "it gets no gradient" + (", and is moved by hand" if one.moved else "")
     if one.last_norm == 0:
-        return "its gradient has become zero" if one.had_slope else "its gradient is always zero"
+        return "its gradient has become zero" if one.had_nonzero_grad else "its gradient is always zero"
     if math.isnan(last_norm(one) or 0):
         return "its last gradient was NaN or infinite"
     if one.moved:
@@ -88,7 +88,7 @@ def _verdict(evidence: Evidence, report: Report, index: ParameterId, cut_in_cras
     return "it gets a gradient and has not moved" + ("; look at the learning rate" if one.optimizers else "")
 
 
-def _lines(evidence: Evidence, group: list[ParameterId], crash_cut: cuts.Cut | None) -> tuple[tuple[str, str], ...]:
+def _lines(evidence: Evidence, group: list[ParameterId], crash_cut: cuts.CutPath | None) -> tuple[tuple[str, str], ...]:
     record = evidence.record
     facts = [record.parameters[index] for index in group]
     lines = [("path", _ending(evidence, crash_cut) if crash_cut else _path(evidence, group[0]))]
@@ -123,7 +123,7 @@ def _norm(evidence: Evidence, group: list[ParameterId]) -> str:
     total = f"{math.hypot(*by_name.values()):.3g} at the end"
     highest = max(norms, key=lambda index: parameters[index].peak_norm)
     peak = parameters[highest].peak_norm
-    if not any(parameters[index].had_slope for index in norms):
+    if not any(parameters[index].had_nonzero_grad for index in norms):
         return "0 throughout"
     if len(by_name) == 1:
         return f"{total}, {peak:.3g} at its peak"
@@ -145,7 +145,7 @@ def _optimizers(evidence: Evidence, group: list[ParameterId]) -> list[str]:
     ]
 
 
-def _ending(evidence: Evidence, cut: cuts.Cut) -> str:
+def _ending(evidence: Evidence, cut: cuts.CutPath) -> str:
     return f"ends at {evidence.place(cut.mark.stack)}, where {cuts.account_of(evidence, cut).what} drops the history"
 
 
@@ -173,7 +173,7 @@ def _path(evidence: Evidence, index: ParameterId) -> str:
     one = evidence.record.parameters[index]
     for cut, _, _ in cuts_before(evidence, {index}):
         return _ending(evidence, cut)
-    frozen = next((mark for mark in evidence.record.marks if mark.kind == "frozen" and index in mark.sources), None)
+    frozen = next((mark for mark in evidence.record.cuts if mark.kind == "frozen" and index in mark.sources), None)
     if frozen is not None and not one.trainable:
         return f"none: {listed(evidence.owners([index]))} is frozen at {evidence.place(frozen.stack)}"
     if one.reached:

@@ -16,7 +16,7 @@ _FATAL = (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ()
 _SECONDS_FOR_MAIN_THREAD = 2.0
 
 
-class LastWord:
+class FatalSignalHandler:
     """Stands in for the default action of the fatal signals. A handler that the program sets takes precedence."""
 
     def __init__(self, speak: Callable[[int], object]) -> None:

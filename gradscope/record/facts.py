@@ -4,34 +4,34 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from gradscope.record.graph import Backward, MarkId, ParameterId, Shape
+from gradscope.record.graph import Backward, CutId, ParameterId, Shape
 from gradscope.record.places import Span, StackId
 
-MarkKind = Literal[
+CutKind = Literal[
     "detach", "data", "set-data", "escape", "copy", "parameter", "discrete", "cast", "sample",
     "grad-mode", "gradient", "frozen", "nonfinite",
 ]  # fmt: skip
 
 
-class Mark(Struct, omit_defaults=True):
-    """A place where history was dropped, or a constant stopped being finite. Later constants carry it along."""
+class Cut(Struct, omit_defaults=True):
+    """A place where a value lost its `grad_fn`, or a constant stopped being finite. Later constants carry it along."""
 
-    kind: MarkKind
+    kind: CutKind
     op: str
     stack: StackId
     sources: set[ParameterId] = set()  # the leaves that the value came from
     from_history: bool = False  # the value was a computed one, not only a leaf
     switch: StackId | None = None  # where grad mode was turned off
-    head: MarkId | None = None  # an earlier cut under the same switch, whose value this operation went on with
+    head: CutId | None = None  # an earlier cut under the same switch, whose value this operation went on with
     order: int = 0  # of its latest occurrence
     iteration: int = 0
     count: int = 0
     graph: int | None = None  # what lay behind the first value that it cut
     evaluating: bool = False  # a running module was in eval mode
     straight_through: bool = False  # it was added back to the very value that it had been taken from
-    after: set[MarkId] = set()  # of an escape: the marks that the value already carried
+    after: set[CutId] = set()  # of an escape: the cuts that the value already carried
 
 
 class CallSummary(Struct, omit_defaults=True):
@@ -41,8 +41,8 @@ class CallSummary(Struct, omit_defaults=True):
     count: int = 0
     order: int = 0  # of the latest
     parameters: set[ParameterId] = set()
-    marks: set[MarkId] = set()  # carried by the constants and the leaves of its graphs
-    later: list[Backward] = []  # calls whose graphs carried a mark that was new
+    cuts: set[CutId] = field(default_factory=set, name="marks")  # carried by the constants and the leaves of its graphs
+    later: list[Backward] = []  # calls whose graphs carried a cut that was new
 
 
 class Name(Struct, frozen=True, array_like=True):
@@ -60,14 +60,14 @@ class Crossing(Struct, omit_defaults=True):
 
 
 class Reuse(Struct):
-    """A backward call ran through nodes that several earlier iterations had run through."""
+    """A backward call ran through nodes that earlier calls had run through, and a weight has changed since."""
 
     backward: Backward
     updates: dict[ParameterId, int]  # when each leaf was last written to, on the clock of `Node.order`
 
 
-class Pile(Struct, omit_defaults=True):
-    """Many nodes of one line that were alive at once."""
+class LiveNodes(Struct, omit_defaults=True):
+    """Several passes' nodes of one line that were alive at once. Whether that is a leak is for a rule to say."""
 
     stack: StackId
     peak: int = 0
@@ -75,15 +75,17 @@ class Pile(Struct, omit_defaults=True):
     walked: int = 0  # of those made, how many a backward call ran through
     accumulators: int = 0  # the leaves' own nodes, which later graphs share; not counted in `walked`
     rewalked: int = 0  # further visits by later backward calls
-    iterations: int = 0  # the longest run of iterations over which the pile grew
-    spent: int = 0  # at the peak, how many were already freed
+    rising: int = 0  # the longest run of iterations over which their number grew
+    passes: float = 0.0  # the most that were alive during such a run, in units of what one iteration makes
+    level: int = 0  # for how many iterations after the latest rise the line ran on while their number stayed the same
+    series: list[tuple[int, int]] = []  # iterations and the nodes alive at their ends, thinned
+    freed: int = 0  # at the peak, how many were already freed
     bytes_per_node: int = 0
     iteration: int = 0  # when it began
-    bounded: bool = False  # it stopped growing without being emptied
 
 
 class Holder(Struct, omit_defaults=True):
-    """A variable, attribute or container through which a pile could be reached."""
+    """A variable, attribute or container through which such nodes could be reached."""
 
     name: str
     made: StackId  # of the newest tensor in it
@@ -117,7 +119,7 @@ class TensorFacts(Struct, omit_defaults=True):
     view: bool = False
     base_made: StackId | None = None
     inference: bool = False
-    marks: tuple[MarkId, ...] = ()
+    cuts: tuple[CutId, ...] = field(default=(), name="marks")
     reached: bool = False  # of an input of `autograd.grad`: the graph holds it
     base_reached: bool = False  # the graph holds what it was made from
     sources: tuple[ParameterId, ...] = ()
@@ -173,7 +175,7 @@ class Operand(Struct, omit_defaults=True):
     slot: str
     source: int | None = None  # the node that made it
     made: StackId | None = None  # of a constant
-    marks: tuple[MarkId, ...] = ()
+    cuts: tuple[CutId, ...] = field(default=(), name="marks")
     names: tuple[Name, ...] = ()
     elements: int = 0
     nan: int = 0

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gradscope.record.places import StackId
 
 Shape = tuple[int, ...]
 ParameterId = int
 """An index into `Record.parameters`."""
-MarkId = int
-"""An index into `Record.marks`."""
+CutId = int
+"""An index into `Record.cuts`."""
 
 
 class Saved(Struct, frozen=True, array_like=True):
@@ -32,7 +32,7 @@ class Node(Struct, omit_defaults=True):
     age: int = 0  # how many iterations before the graph's own it was made
     parameter: ParameterId | None = None  # of a leaf
     saved: tuple[Saved, ...] = ()
-    marks: tuple[MarkId, ...] = ()  # carried by the constants that entered here
+    cuts: tuple[CutId, ...] = field(default=(), name="marks")  # carried by the constants that entered here
     freed_by: StackId | None = None  # an earlier backward call
     freed_age: int = 0
     visits: int = 0  # earlier backward calls that ran through it

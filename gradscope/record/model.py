@@ -5,11 +5,12 @@ from __future__ import annotations
 from msgspec import Struct, field
 
 from gradscope.record import facts
+from gradscope.record.gaps import Gap, GapKind
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.places import Stack
 from gradscope.record.training import Event, History, Optimizer, Parameter, Sample
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Process(Struct, omit_defaults=True):
@@ -33,8 +34,10 @@ class Record(Struct):
     process: Process = field(default_factory=Process)
     iterations: int = 0
     nodes: int = 0  # created, walked or not
-    faults: list[str] = []  # of gradscope itself: the record is incomplete
-    limits: list[str] = []  # where sight ended, or detail was dropped
+    internal_errors: list[str] = field(default_factory=list, name="faults")  # the record is then incomplete
+    gaps: list[Gap] = []
+    observed: list[tuple[int, int]] = []  # the first and the last of each stretch of iterations that was seen in full
+    training_threads: int = 1  # that called backward or stepped an optimizer
 
     sources: dict[str, str] = {}
     stacks: list[Stack] = []
@@ -49,10 +52,10 @@ class Record(Struct):
     timeline: list[tuple[int, Event]] = []  # the first backward calls, clearings and steps, with their iterations
 
     calls: list[facts.CallSummary] = []
-    marks: list[facts.Mark] = []
+    cuts: list[facts.Cut] = field(default_factory=list, name="marks")
     crossings: list[facts.Crossing] = []
     reuses: list[facts.Reuse] = []
-    piles: list[facts.Pile] = []
+    live_nodes: list[facts.LiveNodes] = []
     holders: list[facts.Holder] = []
     hidden_writes: list[facts.HiddenWrite] = []
     kept_gradients: list[facts.KeptGradient] = []
@@ -61,3 +64,10 @@ class Record(Struct):
     segments: list[facts.Segment] = []
     compiled: list[facts.CompiledOp] = []
     failures: list[facts.Failure] = []
+
+    @property
+    def observed_iterations(self) -> int:
+        return sum(last - first + 1 for first, last in self.observed)
+
+    def has_gap(self, *kinds: GapKind) -> bool:
+        return any(gap.kind in kinds for gap in self.gaps)

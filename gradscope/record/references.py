@@ -16,7 +16,7 @@ from gradscope.record.model import Record
 _References = Callable[[Any], Iterator[tuple[str, int]]]
 
 # Each names the list of `Record` that it indexes.
-_ALIASES = {"StackId": "stacks", "ParameterId": "parameters", "MarkId": "marks"}
+_ALIASES = {"StackId": "stacks", "ParameterId": "parameters", "CutId": "cuts"}
 _PLAIN_FIELDS = {"graph": "graphs", "optimizer": "optimizers", "optimizers": "optimizers"}
 
 

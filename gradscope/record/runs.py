@@ -37,7 +37,7 @@ def companions(first: Record, folder: Path) -> list[Record]:
             record = store.load(path)
         except GradscopeError as error:
             if run_id == first.process.run_id:
-                first.faults.append(str(error))
+                first.internal_errors.append(str(error))
         else:
             if not (record.process.first and run_id == first.process.run_id):
                 records.append(record)

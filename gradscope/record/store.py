@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from gradscope.errors import GradscopeError
 from gradscope.record.folder import write_atomically
+from gradscope.record.migrations import MIGRATIONS
 from gradscope.record.model import FORMAT, Record
 
 _FILE_NAME = re.compile(r"record-([0-9a-f]{12})-\d+\.json")
-
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
-"""Whoever raises `FORMAT` adds an entry for the old number, which rewrites that format's JSON into the next."""
 
 
 class DamagedRecordError(GradscopeError):
@@ -57,7 +53,7 @@ def decode(data: bytes, origin: str) -> Record:
                 raise ValueError(f"there is no format {older}")
             data = msgspec.json.encode({**MIGRATIONS[older](msgspec.json.decode(data)), "format": older + 1})
         record = msgspec.json.decode(data, type=Record)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         cause = "it was cut short" if "truncated" in str(error) else error
         raise DamagedRecordError(f"{origin} is damaged: {cause}") from None
     return record

@@ -50,7 +50,7 @@ class Parameter(Struct, omit_defaults=True):
     alias_of: ParameterId | None = None  # a detached twin of that parameter
 
     @property
-    def had_slope(self) -> bool:
+    def had_nonzero_grad(self) -> bool:
         """Its gradient was other than zero at some time."""
         return self.was_nonfinite or self.peak_norm > 0
 

@@ -66,7 +66,7 @@ def _file_stems(report: Report) -> dict[int, str]:
     stems = {}
     seen: Counter[str] = Counter()
     for index, finding in enumerate(report.findings):
-        if finding.story:
+        if finding.excerpt:
             seen[finding.code] += 1
             stems[index] = f"{finding.code}-{seen[finding.code]}"
     if not stems or all(finding.severity == "note" for finding in report.findings):
@@ -76,9 +76,9 @@ def _file_stems(report: Report) -> dict[int, str]:
 
 def _finding_views(report: Report) -> list[View]:
     return [
-        View(story_picture(report.records[finding.record], finding, finding.story), finding.record, index)
+        View(story_picture(report.records[finding.record], finding, finding.excerpt), finding.record, index)
         for index, finding in enumerate(report.findings)
-        if finding.story
+        if finding.excerpt
     ]
 
 

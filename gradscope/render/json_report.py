@@ -18,7 +18,7 @@ def report_data(report: Report, graphs: Mapping[int, str] = {}) -> dict[str, Any
         "exit_status": report.exit_status,
         "iterations": report.iterations,
         "nodes": report.nodes,
-        "incomplete": bool(report.faults),
+        "incomplete": bool(report.internal_errors),
         "silenced": report.silenced,
         "findings": [
             _finding_data(finding, Sources(report.records[finding.record]), graphs.get(index))

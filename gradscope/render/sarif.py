@@ -35,7 +35,7 @@ def _invocation(report: Report) -> dict[str, Any]:
     if not wording.saw_autograd(report):
         notices.append(("warning", wording.verdict(report)))
     return {
-        "executionSuccessful": not report.faults,
+        "executionSuccessful": not report.internal_errors,
         "toolExecutionNotifications": [{"level": level, "message": _message(text)} for level, text in notices],
     }
 

@@ -45,9 +45,9 @@ def draw_record(record: Record, options: GraphOptions, format: Literal["svg", "p
 def finding_svg(report: Report, index: int) -> str | None:
     """None when the finding has no graph, or that cannot be laid out."""
     finding = report.findings[index]
-    if finding.story is None:
+    if finding.excerpt is None:
         return None
-    layout = lay_out([dot_source(story_picture(report.records[finding.record], finding, finding.story))])
+    layout = lay_out([dot_source(story_picture(report.records[finding.record], finding, finding.excerpt))])
     return layout.images[0].decode() if layout.images else None
 
 

@@ -75,7 +75,10 @@ def verdict(report: Report) -> str:
 
 def caveats(report: Report) -> list[tuple[str, str]]:
     """Why the verdict may not be the whole truth, as topic and text."""
-    found = [("incomplete", f"gradscope itself failed, so findings may be missing: {fault}") for fault in report.faults]
+    found = [
+        ("incomplete", f"gradscope itself failed, so findings may be missing: {fault}")
+        for fault in report.internal_errors
+    ]
     if report.exit_status is None:
         found.append(("unfinished", "the run has not ended, or was killed; this is what had been recorded by then"))
     elif report.exit_status == 1 and saw_autograd(report) and not (report.findings or report.silenced):

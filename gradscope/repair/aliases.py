@@ -6,24 +6,24 @@ import ast
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from gradscope.repair.edits import Audience
+from gradscope.repair.edits import AliasRisk
 from gradscope.repair.lifetimes import Lifetimes
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import FUNCTIONS, called_name, is_dotted, targets_of
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import COLLECTORS, assigned, contains, elements, keyword, shared_with, text
 
 
-def audience_of_rebinding(scene: Scene, target: ast.expr, write: ast.AST) -> Audience:
+def audience_of_rebinding(scene: RepairContext, target: ast.expr, write: ast.AST) -> AliasRisk:
     """Who would miss the write, if `target` were bound to a new tensor instead."""
     if not is_dotted(target) or getattr(target, "attr", "") in ("data", "grad", "T", "mT"):
-        return Audience.OTHERS
+        return AliasRisk.OTHERS
     if not Lifetimes(scene).is_read_after(text(target), write):
-        return Audience.OTHERS  # the write can only be for the sake of another name
+        return AliasRisk.OTHERS  # the write can only be for the sake of another name
     return _Search(scene, rebound=(text(target), write)).among(target, write, write)
 
 
-def audience_of_result(scene: Scene, tensor: ast.expr, call: ast.AST) -> Audience:
+def audience_of_result(scene: RepairContext, tensor: ast.expr, call: ast.AST) -> AliasRisk:
     """Who would miss the write to `tensor`, if only the result of the call showed it."""
     return _Search(scene).among(tensor, call, call)
 
@@ -31,21 +31,21 @@ def audience_of_result(scene: Scene, tensor: ast.expr, call: ast.AST) -> Audienc
 class _Search:
     """Follows a tensor back from a write, through assignments and callers, to the call that made it."""
 
-    def __init__(self, scene: Scene, rebound: tuple[str, ast.AST] | None = None) -> None:
+    def __init__(self, scene: RepairContext, rebound: tuple[str, ast.AST] | None = None) -> None:
         self._scene = scene
         self._lifetimes = Lifetimes(scene)
         self._rebound = rebound
         self._seen: set[tuple[ast.AST, ast.AST]] = set()
 
-    def among(self, value: ast.expr, place: ast.AST, write: ast.AST) -> Audience:
+    def among(self, value: ast.expr, place: ast.AST, write: ast.AST) -> AliasRisk:
         """`value` is computed at `place`, and `write` is the code of the same function under which it is written."""
         if (value, write) in self._seen:
-            return Audience.NOBODY
+            return AliasRisk.NOBODY
         self._seen.add((value, write))
         found = [self._of_variable(one, place, write) for one in shared_with(value) if is_dotted(one)]
         if any(isinstance(one, ast.Call) and self._may_return_held(one) for one in shared_with(value)):
-            found.append(Audience.UNKNOWN)
-        return max(found, default=Audience.NOBODY)
+            found.append(AliasRisk.UNKNOWN)
+        return max(found, default=AliasRisk.NOBODY)
 
     def _may_return_held(self, call: ast.Call) -> bool:
         """Whether the user's function may return a tensor that it was given, or that it keeps."""
@@ -58,43 +58,43 @@ class _Search:
                 return True
         return False
 
-    def _of_variable(self, variable: ast.expr, place: ast.AST, write: ast.AST) -> Audience:
+    def _of_variable(self, variable: ast.expr, place: ast.AST, write: ast.AST) -> AliasRisk:
         name = text(variable)
         if (name, write) != self._rebound and self._lifetimes.is_read_after(name, write):
-            return Audience.OTHERS
+            return AliasRisk.OTHERS
         past = self._lifetimes.past(name, place)
         since = past.statements if place is write else [*past.statements, *self._lifetimes.between(place, write)]
         if self._is_handed_on(name, since, write):
-            return Audience.OTHERS
+            return AliasRisk.OTHERS
         found = [self._of_binding(name, one, write) for one in past.bindings]
         if any(_is_given_to_class(name, one) for one in since):
-            found.append(Audience.UNKNOWN)
+            found.append(AliasRisk.UNKNOWN)
         if past.from_outside:
             found.append(self._from_outside(name, write))
-        return max(found, default=Audience.NOBODY)
+        return max(found, default=AliasRisk.NOBODY)
 
-    def _of_binding(self, name: str, binding: ast.stmt, write: ast.AST) -> Audience:
+    def _of_binding(self, name: str, binding: ast.stmt, write: ast.AST) -> AliasRisk:
         if isinstance(binding, ast.For):
-            return max(Audience.UNKNOWN, self.among(binding.iter, binding, write))
+            return max(AliasRisk.UNKNOWN, self.among(binding.iter, binding, write))
         if not isinstance(binding, (ast.Assign, ast.AnnAssign)) or binding.value is None:
-            return Audience.UNKNOWN
+            return AliasRisk.UNKNOWN
         own = next((one for one in targets_of(binding) if name in assigned(one)), None)
         if any(self._is_heard(one, binding, write) for one in targets_of(binding) if one is not own):
-            return Audience.OTHERS
+            return AliasRisk.OTHERS
         value = binding.value
         if isinstance(own, ast.Tuple) and isinstance(value, ast.Tuple) and len(own.elts) == len(value.elts):
             value = next(item for part, item in zip(own.elts, value.elts, strict=True) if name in assigned(part))
         return self.among(value, binding, write)
 
-    def _from_outside(self, name: str, write: ast.AST) -> Audience:
+    def _from_outside(self, name: str, write: ast.AST) -> AliasRisk:
         function = self._scene.scope_of(write)
         if isinstance(function, FUNCTIONS) and name in _parameters(function):
             arguments = ((_argument(call, function, name), call) for call in self._callers(function))
             found = [self.among(argument, call, call) for argument, call in arguments if argument is not None]
-            return max([Audience.UNKNOWN, *found])  # there may be callers that the source does not show
+            return max([AliasRisk.UNKNOWN, *found])  # there may be callers that the source does not show
         if isinstance(function, ast.Module) and "." not in name:
-            return Audience.NOBODY  # it is unbound on this path
-        return Audience.OTHERS if self._is_shared_elsewhere(name, write) else Audience.UNKNOWN
+            return AliasRisk.NOBODY  # it is unbound on this path
+        return AliasRisk.OTHERS if self._is_shared_elsewhere(name, write) else AliasRisk.UNKNOWN
 
     def _callers(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[ast.Call]:
         scene = self._scene
@@ -127,7 +127,7 @@ class _Search:
             if not isinstance(one, ast.Name) or self._lifetimes.is_read_after(name, write):
                 return True
             is_container = isinstance(one.ctx, ast.Load)  # which has holders of its own
-            if is_container and self.among(one, store, write) is not Audience.NOBODY:
+            if is_container and self.among(one, store, write) is not AliasRisk.NOBODY:
                 return True
             if self._is_handed_on(name, self._lifetimes.between(store, write), write):
                 return True

@@ -13,7 +13,7 @@ from gradscope.findings import Finding
 from gradscope.quantities import counted
 from gradscope.record.model import Record
 from gradscope.record.training import Parameter
-from gradscope.repair.edits import Promise
+from gradscope.repair.edits import UnchangedUntil
 from gradscope.trial.trials import Run
 
 LOSS_TOLERANCE = 1e-5
@@ -60,8 +60,8 @@ def check_ending(finding: Finding, before: Run, after: Run) -> Check:
     status, iterations = after.report.exit_status, counted(after.report.iterations, "iteration")
     if after.stalled:
         return Check(False, f"the program stopped making progress after {iterations}")
-    if after.report.faults:
-        return Check(False, f"the trace is incomplete: {after.report.faults[0]}")
+    if after.report.internal_errors:
+        return Check(False, f"the trace is incomplete: {after.report.internal_errors[0]}")
     if status == 0:
         return Check(True, f"the program ran {'to its end, in' if after.is_whole else 'for'} {iterations}")
     ends_alike = status == before.report.exit_status and _last_line(after) == _last_line(before)
@@ -99,7 +99,7 @@ def check_parameters(finding: Finding, before: Run, after: Run) -> Check:
     return Check(True, f"each parameter that the loss reached before still gets a gradient ({count})")
 
 
-def check_numbers(finding: Finding, promise: Promise, before: Run, after: Run) -> Check:
+def check_numbers(finding: Finding, promise: UnchangedUntil, before: Run, after: Run) -> Check:
     count = 0
     for rank, losses in before.losses.items():
         patched = after.losses.get(rank, [])

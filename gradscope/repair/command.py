@@ -73,8 +73,8 @@ def _nothing_to_repair(run: Run) -> int:
     if report.exit_status != 0:
         print(run.errors, file=sys.stderr)
         _say(f"gradscope: the program ended with status {report.exit_status}, and not for a fault of autograd.")
-    elif report.faults:
-        _say(f"gradscope: nothing was found, but the trace is incomplete: {report.faults[0]}")
+    elif report.internal_errors:
+        _say(f"gradscope: nothing was found, but the trace is incomplete: {report.internal_errors[0]}")
     elif not report.nodes:
         _say("gradscope: the program made no use of autograd, so nothing was checked.")
     else:

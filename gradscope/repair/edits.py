@@ -49,18 +49,18 @@ Edit = Replace | SetKeyword | Decorate | BindDefaults
 
 
 @dataclass(frozen=True)
-class Promise:
+class UnchangedUntil:
     """The last iterations in which the patch must leave the losses, and the gradients, as they were."""
 
     losses: int
     gradients: int
 
 
-SAME_TRAINING = Promise(ALWAYS, ALWAYS)
-SAME_FIRST_LOSS = Promise(1, 0)
+SAME_TRAINING = UnchangedUntil(ALWAYS, ALWAYS)
+SAME_FIRST_LOSS = UnchangedUntil(1, 0)
 
 
-class Audience(IntEnum):
+class AliasRisk(IntEnum):
     """Who would miss a write in place, by the source, if a patch made it go to another tensor."""
 
     NOBODY = 0
@@ -72,8 +72,8 @@ class Audience(IntEnum):
 class Candidate:
     summary: str
     edits: Sequence[Edit]
-    promise: Promise
-    audience: Audience | None = None  # None: every write still reaches its tensor
+    promise: UnchangedUntil
+    audience: AliasRisk | None = None  # None: every write still reaches its tensor
 
 
 def suffixed(node: ast.expr, suffix: str) -> Replace:

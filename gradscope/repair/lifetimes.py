@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, field
 
-from gradscope.repair.scene import Loop, Scene
+from gradscope.repair.scene import Loop, RepairContext
 from gradscope.source.files import FUNCTIONS, called_name, targets_of
 from gradscope.source.syntax import assigned, contains, reads, shared_with
 
@@ -20,7 +20,7 @@ class Past:
 
 
 class Lifetimes:
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: RepairContext) -> None:
         self._scene = scene
 
     def is_read_after(self, name: str, node: ast.AST) -> bool:

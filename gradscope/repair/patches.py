@@ -9,7 +9,7 @@ from gradscope.findings import Finding
 from gradscope.repair.edits import Candidate, Decorate, Edit, Replace, inserted_before
 from gradscope.repair.rewrite import UnfitError, rewritten
 from gradscope.repair.rules import candidates
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.repair.workspace import Workspace, is_own
 from gradscope.source.files import FUNCTIONS
 from gradscope.source.syntax import binds_globally, has_docstring
@@ -19,7 +19,7 @@ _COPYING = "torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach(
 
 
 def patches_for(finding: Finding, run: Run, workspace: Workspace) -> Iterator[tuple[Candidate, Overlay]]:
-    scene = Scene(finding, run.report.records[finding.record], run.is_whole)
+    scene = RepairContext(finding, run.report.records[finding.record], run.is_whole)
     seen = [run.overlay]
     for candidate in candidates(scene):
         overlay = _edited(scene, candidate.edits, run, workspace)
@@ -30,7 +30,7 @@ def patches_for(finding: Finding, run: Run, workspace: Workspace) -> Iterator[tu
 
 def keeping_writes(finding: Finding, run: Run, workspace: Workspace) -> Overlay | None:
     """The program with all its writes, and a copy of whatever backward saves: what it was written to compute."""
-    scene = Scene(finding, run.report.records[finding.record], run.is_whole)
+    scene = RepairContext(finding, run.report.records[finding.record], run.is_whole)
     statements = scene.statements(scene.frames("saved"))
     if not statements:
         return None
@@ -43,7 +43,7 @@ def keeping_writes(finding: Finding, run: Run, workspace: Workspace) -> Overlay 
     return None
 
 
-def _edited(scene: Scene, edits: Sequence[Edit], run: Run, workspace: Workspace) -> Overlay | None:
+def _edited(scene: RepairContext, edits: Sequence[Edit], run: Run, workspace: Workspace) -> Overlay | None:
     by_file: dict[str, list[Edit]] = {}
     for edit in edits:
         by_file.setdefault(scene.file_of(edit.node), []).append(edit)

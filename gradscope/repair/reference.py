@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from gradscope.repair.checks import LOSS_TOLERANCE, Check, is_close
-from gradscope.repair.edits import Audience
+from gradscope.repair.edits import AliasRisk
 from gradscope.trial.trials import Overlay, Run
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan\b|inf\b)")
@@ -32,7 +32,7 @@ class Reference:
     def _second(self) -> Run | None:
         return self._run()
 
-    def check(self, audience: Audience, after: Run) -> Check:
+    def check(self, audience: AliasRisk, after: Run) -> Check:
         first = self._first
         if first is None or not first.losses:
             return _unproved(audience, "the program could not be run with the write kept")
@@ -49,8 +49,8 @@ class Reference:
         return Check(True, f"the losses are those of a run that keeps the write and copies what is saved ({count})")
 
 
-def _unproved(audience: Audience, reason: str) -> Check:
-    if audience is Audience.NOBODY:
+def _unproved(audience: AliasRisk, reason: str) -> Check:
+    if audience is AliasRisk.NOBODY:
         return Check(True, "the source shows no other holder of the tensor that was written")
     return Check(False, f"other code may rely on the write, and {reason}")
 

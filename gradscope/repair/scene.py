@@ -13,7 +13,7 @@ from gradscope.record.facts import Overwrite
 from gradscope.record.graph import Graph
 from gradscope.record.model import Record
 from gradscope.record.places import Span, StackId
-from gradscope.repair.edits import Promise
+from gradscope.repair.edits import UnchangedUntil
 from gradscope.source.files import FUNCTIONS, called_name
 from gradscope.source.syntax import contains
 
@@ -38,7 +38,7 @@ class Siblings:
         return self.block[self.block.index(self.first) + 1 : self.block.index(self.second)]
 
 
-class Scene:
+class RepairContext:
     def __init__(self, finding: Finding, record: Record, is_whole: bool) -> None:
         self.finding = finding
         self.record = record
@@ -137,18 +137,18 @@ class Scene:
         is_result = overwrite is not None and overwrite.slot.startswith("result")
         return is_result and self.frames("saved")[: depth + 1] == call
 
-    def until_fault(self, gradients: bool = True) -> Promise:
+    def until_fault(self, gradients: bool = True) -> UnchangedUntil:
         """For a patch that changes nothing until the old graph is first used."""
         iteration = (self.finding.iteration or 1) if self.finding.fatal else 2
-        return Promise(iteration, iteration - 1 if gradients else 0)
+        return UnchangedUntil(iteration, iteration - 1 if gradients else 0)
 
     @property
     def graph(self) -> Graph:
-        return self.finding.story.graph if self.finding.story else Graph([], ())
+        return self.finding.excerpt.graph if self.finding.excerpt else Graph([], ())
 
     @property
     def survivors(self) -> set[int]:
-        return set(self.finding.story.survivors) if self.finding.story else set()
+        return set(self.finding.excerpt.survivors) if self.finding.excerpt else set()
 
     @cached_property
     def nodes(self) -> list[ast.AST]:

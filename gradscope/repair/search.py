@@ -16,7 +16,7 @@ from gradscope.repair.checks import (
     identity,
     new_findings,
 )
-from gradscope.repair.edits import Candidate, Promise, SetKeyword
+from gradscope.repair.edits import Candidate, SetKeyword, UnchangedUntil
 from gradscope.repair.patches import keeping_writes, patches_for
 from gradscope.repair.reference import Reference
 from gradscope.repair.workspace import Workspace
@@ -118,7 +118,7 @@ class Search:
             self._repeats[id(before)] = before, self._run(before.overlay, before.limit)
         again = self._repeats[id(before)][1]
         # Rounding on a GPU can make two runs drift apart that agree at first.
-        first = Promise(min(candidate.promise.losses, 1), min(candidate.promise.gradients, 1))
+        first = UnchangedUntil(min(candidate.promise.losses, 1), min(candidate.promise.gradients, 1))
         for promise in (candidate.promise, first):
             if check_numbers(finding, promise, before, again).passed:
                 return check_numbers(finding, promise, before, after)

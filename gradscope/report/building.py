@@ -10,6 +10,7 @@ import msgspec
 
 from gradscope.diagnose import diagnose
 from gradscope.findings import Report
+from gradscope.record.gaps import Gap
 from gradscope.record.model import Record
 from gradscope.record.runs import exit_status_of, latest_run
 from gradscope.report.silencing import faulty_comments, is_silenced
@@ -62,7 +63,7 @@ def has_finding(report: Report, severity: str) -> bool:
 
 def fails(report: Report, severity: str) -> bool:
     """The verdict of `--fail-on`. A run that showed nothing, or not everything, is no pass."""
-    return has_finding(report, severity) or not report.nodes or bool(report.faults)
+    return has_finding(report, severity) or not report.nodes or bool(report.internal_errors)
 
 
 def _noting_early_end(record: Record) -> Record:
@@ -71,7 +72,7 @@ def _noting_early_end(record: Record) -> Record:
         return record
     who = "a child process" if process.rank is None else f"rank {process.rank}"
     limit = f"{who} was killed or had not ended; its record stops at iteration {record.iterations}"
-    return msgspec.structs.replace(record, limits=[*record.limits, limit])
+    return msgspec.structs.replace(record, gaps=[*record.gaps, Gap("ended-early", record.iterations, message=limit)])
 
 
 def _without_launchers(records: Sequence[Record]) -> Sequence[Record]:
@@ -79,8 +80,8 @@ def _without_launchers(records: Sequence[Record]) -> Sequence[Record]:
     workers = [record for record in records if not _only_launched(record)]
     if not workers:
         return records
-    faults = [fault for record in records if _only_launched(record) for fault in record.faults]
-    return [msgspec.structs.replace(workers[0], faults=[*workers[0].faults, *faults]), *workers[1:]]
+    faults = [fault for record in records if _only_launched(record) for fault in record.internal_errors]
+    return [msgspec.structs.replace(workers[0], internal_errors=[*workers[0].internal_errors, *faults]), *workers[1:]]
 
 
 def _only_launched(record: Record) -> bool:

@@ -14,25 +14,25 @@ _LAST_MILESTONE = 8
 
 
 class Pace:
-    """Due at news, at iterations 1, 2, 4 and 8, and on a slow clock, as long as that stays a small share of the run."""
+    """Due at new facts, at iterations 1, 2, 4 and 8, and on a slow clock, while that stays a small share of the run."""
 
     def __init__(self, urgent: bool) -> None:
-        self._urgent = urgent  # milestones go on doubling, and they and news are looked at whatever it costs
+        self._urgent = urgent  # milestones go on doubling, and they and new facts are looked at whatever it costs
         self._started = self._last = time.monotonic()
         self._spent = 0.0
-        self._news = 0
+        self._fact_count = 0
         self._milestone = 1
         self._last_milestone = math.inf if urgent else _LAST_MILESTONE
 
-    def is_due(self, iteration: int, news: int) -> bool:
+    def is_due(self, iteration: int, fact_count: int) -> bool:
         now = time.monotonic()
         affordable = self._spent <= _FREE_SECONDS + _SHARE_OF_RUN * (now - self._started)
-        if news != self._news or self._milestone <= iteration <= self._last_milestone:
+        if fact_count != self._fact_count or self._milestone <= iteration <= self._last_milestone:
             due = self._urgent or affordable
         else:
             due = affordable and now - self._last >= _SLOW_CLOCK_SECONDS
         if due:
-            self._news, self._milestone = news, 1 << iteration.bit_length()
+            self._fact_count, self._milestone = fact_count, 1 << iteration.bit_length()
         return due
 
     @contextmanager

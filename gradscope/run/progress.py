@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-from gradscope.capture.handle import Tracing
+from gradscope.capture.handle import TracerHandle
 from gradscope.findings import Report
 from gradscope.process.shadowing import own_imports
 from gradscope.record.model import Record
@@ -51,7 +51,7 @@ class Progress:
                 self._announcements.append(f"{rank}{finding.severity}[{finding.code}]: {finding.title}{place}")
         return any(finding.code in self._plan.stop_on for finding in findings)
 
-    def show(self, iteration: int, tracing: Tracing) -> None:
+    def show(self, iteration: int, tracing: TracerHandle) -> None:
         if not self._terminal.interactive:
             return
         now = time.monotonic()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gradscope.capture.handle import Tracing
+from gradscope.capture.handle import TracerHandle
 from gradscope.capture.options import TraceOptions
 from gradscope.record.model import Record
 from gradscope.record.store import record_path, save
@@ -26,7 +26,9 @@ class Recorder:
         self._plan = plan
         self._terminal = terminal
         self._report = report
-        self._tracing = Tracing.current = Tracing(TraceOptions(plan.include, plan.keep_iterations), self._on_iteration)
+        self._tracing = TracerHandle.current = TracerHandle(
+            TraceOptions(plan.include, plan.keep_iterations), self._on_iteration
+        )
         self._progress = Progress(plan, terminal)
         self._pace = Pace(urgent=bool(plan.stop_on))
         self._path = record_path(Path(plan.out), plan.run_id, os.getpid())
@@ -36,7 +38,7 @@ class Recorder:
 
     def attach(self) -> None:
         self._tracing.attach()
-        with self._tracing.containing_faults():
+        with self._tracing.containing_errors():
             self._progress.prepare()
         if self._report is not None:
             for limit in self._tracing.limits:  # such as a seam that this torch lacks
@@ -53,15 +55,15 @@ class Recorder:
         self._terminal.clear_status()
         record = self._snapshot()
         record.process.exit_status = status
-        with self._tracing.containing_faults():
+        with self._tracing.containing_errors():
             self._tracing.detach()  # daemon threads and destructors may still use torch
         self._save(record)
         return status if self._report is None else self._report(record, status, self._save_failed)
 
     def _on_iteration(self, iteration: int) -> None:
         stop = self._plan.max_iterations is not None and iteration >= self._plan.max_iterations
-        if not stop and self._pace.is_due(iteration, self._tracing.news):
-            with self._pace.timing(), self._tracing.containing_faults():
+        if not stop and self._pace.is_due(iteration, self._tracing.fact_count):
+            with self._pace.timing(), self._tracing.containing_errors():
                 record = self._snapshot()
                 self._save(record)
                 stop = self._progress.review(record)
@@ -78,7 +80,7 @@ class Recorder:
         return record
 
     def _save(self, record: Record) -> None:
-        if not (record.process.first or record.nodes or record.failures or record.faults):
+        if not (record.process.first or record.nodes or record.failures or record.internal_errors):
             return
         try:
             save(record, self._path)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from gradscope.process.imports import when_imported
 from gradscope.process.processes import follow_processes
 from gradscope.process.shadowing import own_imports
-from gradscope.process.signals import LastWord
+from gradscope.process.signals import FatalSignalHandler
 from gradscope.run.plan import Plan
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ class Supervisor:
         self._plan = plan
         self._recorder = recorder
         self._begun = False
-        self._last_word = LastWord(self._conclude)
+        self._signals = FatalSignalHandler(self._conclude)
         if recorder is not None:
-            self._last_word.install()
+            self._signals.install()
         follow_processes(self)
 
     def begin(self) -> None:
@@ -34,7 +34,7 @@ class Supervisor:
             self._stop_waiting = when_imported("torch", self._attach)
 
     def forked(self) -> None:
-        self._last_word.reset_after_fork()
+        self._signals.reset_after_fork()
         self.stand_down()
 
     def stand_down(self) -> None:
@@ -50,25 +50,25 @@ class Supervisor:
             self._recorder.note_ending(error)
 
     def finish(self, status: int) -> int:
-        self._last_word.defer()
+        self._signals.defer()
         try:
             return self._conclude(status)
         except KeyboardInterrupt:
             return status or -signal.SIGINT.value
         finally:
-            self._last_word.resume()
+            self._signals.resume()
 
     def _attach(self) -> None:
         if self._recorder is None:
             with own_imports():
-                from gradscope.capture.handle import Tracing
+                from gradscope.capture.handle import TracerHandle
                 from gradscope.run.recorder import Recorder
                 from gradscope.run.terminal import Terminal
-            if Tracing.current is not None:  # this child watches itself, with the library
+            if TracerHandle.current is not None:  # this child watches itself, with the library
                 return
             self._recorder = Recorder(self._plan, Terminal())
-        self._last_word.install()
-        self._last_word.guard_against_hangs()
+        self._signals.install()
+        self._signals.guard_against_hangs()
         self._recorder.attach()
 
     def _conclude(self, status: int) -> int:

@@ -353,7 +353,7 @@ def test_a_fault_of_ours_is_recorded_once_and_changes_nothing(monkeypatch):
     monkeypatch.setattr(Dataflow, "differentiable", lambda *_: 1 / 0)
     result = run(body, faults=1)
     assert result.output == run(body, traced=False).output
-    assert "ZeroDivisionError" in result.report.faults[0]
+    assert "ZeroDivisionError" in result.report.internal_errors[0]
 
 
 def test_a_missing_seam_is_stated_and_the_rest_goes_on(monkeypatch):

@@ -38,7 +38,7 @@ def test_silencing(monkeypatch, source, ignore, silenced):
         (Record(nodes=1), "warning", (False, True)),
         (Record(nodes=1), "note", (False, False)),
         (Record(nodes=0), "note", (True, True)),
-        (Record(nodes=1, faults=["a fault"]), "note", (True, True)),
+        (Record(nodes=1, internal_errors=["a fault"]), "note", (True, True)),
     ],
 )
 def test_fail_on(record, severity, verdicts):
@@ -54,11 +54,11 @@ def test_a_rank_that_was_killed_is_a_limit_of_the_report():
 
 def test_a_launcher_is_not_counted_among_the_processes():
     failure = Failure("ChildFailedError", "", 0, 1, "torch.distributed.launcher.api.launch_agent", fatal=True)
-    launcher = Record(process=Process(first=True), stacks=[Stack()], failures=[failure], faults=["unreadable"])
+    launcher = Record(process=Process(first=True), stacks=[Stack()], failures=[failure], internal_errors=["unreadable"])
     ranks = [Record(process=Process(rank=rank, exit_status=1), nodes=1) for rank in range(2)]
     report = reporting.build_report([launcher, *ranks], 1)
     assert "of 2 processes" in report_text(report)
-    assert report.faults == ["unreadable"]
+    assert report.internal_errors == ["unreadable"]
 
     failure.backward = Backward(0, 1, "backward")
     assert len(reporting.build_report([launcher, *ranks], 1).records) == 3

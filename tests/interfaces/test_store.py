@@ -52,7 +52,7 @@ def test_damaged_json(tmp_path, content):
         {"backwards": [Backward(0, 1, "backward", graph=0)]},
         {"timeline": [(1, Event("step", 0, optimizer=0))]},
         {"histories": [History((), {0: 1}, 1)]},
-        {"calls": [facts.CallSummary(Backward(0, 1, "grad"), marks={0})]},
+        {"calls": [facts.CallSummary(Backward(0, 1, "grad"), cuts={0})]},
         {"compiled": [facts.CompiledOp("mul", 0, inputs=(1,))]},
         {"graphs": [Graph([], ())], "nonfinite": [facts.Nonfinite(Backward(0, 1, "grad", 0), "forward", {0: []})]},
     ],

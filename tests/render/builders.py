@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from gradscope.findings import Aside, Finding, Highlight, Report, Site, Story
+from gradscope.findings import Annotation, Finding, GraphExcerpt, Highlight, Report, Site
+from gradscope.record.gaps import Gap
 from gradscope.record.graph import Backward, Graph, Node, Saved
 from gradscope.record.model import Process, Record
 from gradscope.record.places import Span, Stack
@@ -85,8 +86,8 @@ def report_of(record: Record, *findings: Finding, **options) -> Report:
     return Report((record,), findings, **{"exit_status": 0, **options})
 
 
-def finding_with(story: Story | None = None, **fields) -> Finding:
-    return replace(Finding("nonfinite", "error", "something is wrong", None, story=story), **fields)
+def finding_with(story: GraphExcerpt | None = None, **fields) -> Finding:
+    return replace(Finding("nonfinite", "error", "something is wrong", None, excerpt=story), **fields)
 
 
 def stale_report() -> Report:
@@ -118,7 +119,7 @@ def stale_report() -> Report:
         help="cut the history between batches: `hidden = tuple(h.detach() for h in hidden)`",
         notes=("retain_graph=True would keep every batch's graph alive",),
         iteration=2,
-        story=Story(graph, 2, {old: "iteration 1"}, (Highlight(old, "failing", "already freed"),)),
+        excerpt=GraphExcerpt(graph, 2, {old: "iteration 1"}, (Highlight(old, "failing", "already freed"),)),
     )
     return report_of(record, finding, exit_status=1)
 
@@ -152,9 +153,9 @@ def hostile_report() -> Report:
     record = builder.record
     record.sources[FILE] = SOURCE.replace("block(x)", HOSTILE)
     record.process.command = (HOSTILE,)
-    record.limits.append(HOSTILE)
+    record.gaps.append(Gap("torch-feature", message=HOSTILE))
     record.samples = [Sample(1, gradient_norms={HOSTILE: 1.0})]
     site = Site(Span(FILE, 9, 9), HOSTILE, "made")
-    aside = Aside("cut", HOSTILE, site.span, inner, HOSTILE)
-    story = Story(graph, 1, {inner: HOSTILE}, (Highlight(inner, "failing", HOSTILE),), (aside,))
+    aside = Annotation("cut", HOSTILE, site.span, inner, HOSTILE)
+    story = GraphExcerpt(graph, 1, {inner: HOSTILE}, (Highlight(inner, "failing", HOSTILE),), (aside,))
     return report_of(record, finding_with(story, title=HOSTILE, cause=site, help=HOSTILE, notes=("```", HOSTILE)))

@@ -33,7 +33,7 @@ def fake_dot(tmp_path, monkeypatch):
 def test_each_finding_with_a_story_gets_an_svg_that_marks_its_survivors():
     report = stale_report()
     finding = report.findings[0]
-    rendered = render_files(replace(report, findings=(finding, replace(finding, story=None), finding)))
+    rendered = render_files(replace(report, findings=(finding, replace(finding, excerpt=None), finding)))
     assert set(rendered.files) == {"report.json", "report.html", "stale-graph-1.svg", "stale-graph-2.svg"}
     assert rendered.graphs == {0: "stale-graph-1.svg", 2: "stale-graph-2.svg"}
     assert rendered.messages == []

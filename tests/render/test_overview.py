@@ -164,7 +164,7 @@ def test_compare_marks_what_is_new_gone_and_carried_over():
     builder.backward(builder.loss(builder.linear("warmup", builder.linear("cell"))), 1)
     builder.backward(builder.loss(builder.linear("late", builder.linear("cell", builder.linear("cell", age=1)))), 2)
     picture = record_picture(builder.record, GraphOptions(compare=(1, 2)))
-    changes = [(box.lines[0].split()[0], *box.marks) for box in picture.boxes if "root" not in box.marks]
+    changes = [(box.lines[0].split()[0], *box.badges) for box in picture.boxes if "root" not in box.badges]
     assert changes == [("cell", "carried"), ("warmup", "gone"), ("cell",), ("cell",), ("late", "new")]
     assert [box.survivor for box in picture.boxes].count(True) == 1
 

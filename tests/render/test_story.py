@@ -3,7 +3,7 @@ from graphlib import TopologicalSorter
 
 import pytest
 
-from gradscope.findings import Aside, Highlight, Story
+from gradscope.findings import Annotation, GraphExcerpt, Highlight
 from gradscope.record.graph import Graph
 from gradscope.render.graphs.story import MOST_BOXES, story_picture
 
@@ -15,7 +15,7 @@ def picture_of(record, story):
 
 
 def marked(picture, kind):
-    return [box for box in picture.boxes if kind in box.marks]
+    return [box for box in picture.boxes if kind in box.badges]
 
 
 def operations(graph):
@@ -24,7 +24,7 @@ def operations(graph):
 
 def test_survivors_are_boxed_and_the_edge_out_of_them_stands_out():
     report = stale_report()
-    picture = picture_of(report.records[0], report.findings[0].story)
+    picture = picture_of(report.records[0], report.findings[0].excerpt)
     (failing,) = marked(picture, "failing")
     assert [box for box in picture.boxes if box.survivor] == [failing]
     assert failing.groups[0].label == "iteration 1"
@@ -37,18 +37,18 @@ def test_a_nan_spreads_through_the_folded_layers_after_its_birthplace():
     record = blocks_record(12)
     graph = record.graphs[0]
     born = next(index for index in operations(graph) if "layers.5.up" in record.stacks[graph.nodes[index].stack].module)
-    story = Story(graph, 1, highlights=(Highlight(born, "nonfinite"), Highlight(graph.roots[0], "spread")))
+    story = GraphExcerpt(graph, 1, highlights=(Highlight(born, "nonfinite"), Highlight(graph.roots[0], "spread")))
     before, after = (box for box in picture_of(record, story).boxes if box.folded)
     assert before.lines[0].startswith("model.embed to layers.3")
-    assert not before.marks
+    assert not before.badges
     assert after.lines[0].startswith("model.layers.6 to head")
-    assert "spread" in after.marks
+    assert "spread" in after.badges
 
 
 def test_a_long_unrolled_loop_stays_a_glance():
     record = unrolled_record(4000)
     graph = record.graphs[0]
-    picture = picture_of(record, Story(graph, 1, highlights=(Highlight(4001, "failing"),)))
+    picture = picture_of(record, GraphExcerpt(graph, 1, highlights=(Highlight(4001, "failing"),)))
     assert len(picture.boxes) <= 10
     assert sum(box.tally.nodes for box in picture.boxes) == len(operations(graph))
 
@@ -61,7 +61,7 @@ def test_the_survivors_of_many_iterations_share_a_few_frames():
         total = builder.call("AddBackward0", "total += loss", total, age=100 - iteration)
         survivors[total] = f"iteration {iteration}"
     graph = builder.backward(builder.loss(total), 100)
-    picture = picture_of(builder.record, Story(graph, 100, survivors))
+    picture = picture_of(builder.record, GraphExcerpt(graph, 100, survivors))
     labels = [path[-1].label for path in picture.groups()]
     assert labels == ["iteration 1", "iterations 2 to 98", "iteration 99", "iteration 100"]
 
@@ -70,7 +70,7 @@ def test_the_survivors_of_many_iterations_share_a_few_frames():
 def test_an_aside_is_a_box_with_its_own_kind_of_arrow(kind):
     record = blocks_record(1)
     graph = record.graphs[0]
-    story = Story(graph, 1, asides=(Aside(kind, "label", span("total += loss"), graph.roots[0]),))
+    story = GraphExcerpt(graph, 1, annotations=(Annotation(kind, "label", span("total += loss"), graph.roots[0]),))
     picture = picture_of(record, story)
     (box,) = marked(picture, kind)
     (arrow,) = (arrow for arrow in picture.arrows if arrow.kind == kind)
@@ -80,7 +80,7 @@ def test_an_aside_is_a_box_with_its_own_kind_of_arrow(kind):
 
 def test_a_leaf_that_is_pointed_at_gets_a_box():
     record = blocks_record(1)
-    (box,) = marked(picture_of(record, Story(record.graphs[0], 1, highlights=(Highlight(0, "saved"),))), "saved")
+    (box,) = marked(picture_of(record, GraphExcerpt(record.graphs[0], 1, highlights=(Highlight(0, "saved"),))), "saved")
     assert box.title == "AccumulateGrad"
     assert "◇ model.embed.weight" in box.lines
 
@@ -89,11 +89,11 @@ def test_a_few_highlights_of_one_kind_are_all_shown():
     record = blocks_record(2)
     graph = record.graphs[0]
     leaves = tuple(Highlight(index, "origin") for index, node in enumerate(graph.nodes) if node.parameter is not None)
-    assert len(marked(picture_of(record, Story(graph, 1, highlights=leaves)), "origin")) == len(leaves) == 6
+    assert len(marked(picture_of(record, GraphExcerpt(graph, 1, highlights=leaves)), "origin")) == len(leaves) == 6
 
 
 def test_a_story_needs_no_nodes():
-    story = Story(Graph([], ()), 1, asides=(Aside("cut", "detached", source="model.encoder"),))
+    story = GraphExcerpt(Graph([], ()), 1, annotations=(Annotation("cut", "detached", source="model.encoder"),))
     assert [box.title for box in picture_of(Builder().record, story).boxes] == ["", "model.encoder"]
 
 
@@ -106,9 +106,9 @@ def test_any_graph_is_folded_to_the_limit_without_losing_a_node(seed):
     graph = builder.backward(599)
     kinds = ("failing", "origin", "carrier", "shared", "saved", "nonfinite", "spread", "flat", "held")[: seed + 2]
     highlights = tuple(Highlight(chance.randrange(600), kind) for kind in kinds for _ in range(1 + 3 * seed))
-    asides = tuple(Aside("cut", "", None, chance.randrange(600), "beyond") for _ in range(seed))
+    asides = tuple(Annotation("cut", "", None, chance.randrange(600), "beyond") for _ in range(seed))
     survivors = {index: f"iteration {index // 20}" for index in range(30 * seed)}
-    picture = picture_of(builder.record, Story(graph, 1, survivors, highlights, asides))
+    picture = picture_of(builder.record, GraphExcerpt(graph, 1, survivors, highlights, asides))
     assert len(picture.boxes) <= MOST_BOXES
     assert sum(box.tally.nodes for box in picture.boxes if box.tally) == 600
     assert all(any(not box.folded for box in marked(picture, kind)) for kind in kinds)
@@ -118,7 +118,7 @@ def test_folding_invents_no_cycle():
     record = blocks_record(12)
     graph = record.graphs[0]
     highlights = tuple(Highlight(node, "saved") for node in operations(graph)[4::13])
-    picture = picture_of(record, Story(graph, 1, highlights=highlights))
+    picture = picture_of(record, GraphExcerpt(graph, 1, highlights=highlights))
     sorter = TopologicalSorter()
     for arrow in picture.arrows:
         sorter.add(arrow.target, arrow.source)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from gradscope.findings import Answer, Report, Site
+from gradscope.record.gaps import Gap
 from gradscope.record.model import Record
 from gradscope.record.places import Span
 from gradscope.render.terminal import print_explanation, print_report, report_text
@@ -145,8 +146,8 @@ def test_a_failure_that_no_finding_explains_is_stated():
 
 def test_what_limits_the_verdict_is_stated():
     record = blocks_record(1)
-    record.faults.append("KeyError in walk")
-    record.limits.append("compiled code is one node")
+    record.internal_errors.append("KeyError in walk")
+    record.gaps.append(Gap("compiled-region", message="compiled code is one node"))
     finding = finding_with(count=3, iteration=1, ranks=(0, 1))
     text = " ".join(report_text(Report((record, record), (finding,), silenced=2)).split())
     assert "seen: 3 times, first in iteration 1, on ranks 0, 1" in text

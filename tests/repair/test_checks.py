@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from gradscope.repair.checks import check_findings, check_numbers, check_parameters
-from gradscope.repair.edits import Promise
+from gradscope.repair.edits import UnchangedUntil
 
 from .bench import PREAMBLE, repair, trace
 
@@ -47,7 +47,7 @@ def test_detaching_at_every_step_changes_the_first_gradient(runs):
     finding, before, after = runs("cell(x, h)", "cell(x, h.detach())")
     assert check_findings(finding, before, after).passed
     assert check_parameters(finding, before, after).passed
-    assert "the gradient of `cell` in iteration 1" in check_numbers(finding, Promise(1, 1), before, after).text
+    assert "the gradient of `cell` in iteration 1" in check_numbers(finding, UnchangedUntil(1, 1), before, after).text
 
 
 def test_losses_that_differ_by_themselves_are_not_held_against_a_patch(tmp_path):

@@ -146,8 +146,8 @@ def test_a_cut_that_ended_the_script():
     assert "where `argmax` drops the history" in dict(answer.lines)["path"]
 
     (finding,) = result.report.findings
-    picture = story_picture(result.record, finding, finding.story)
-    assert [kind for box in picture.boxes for kind in box.marks] == ["cut", "failing"]
+    picture = story_picture(result.record, finding, finding.excerpt)
+    assert [kind for box in picture.boxes for kind in box.badges] == ["cut", "failing"]
     assert picture.boxes[-1].code == "loss.backward()"
 
 

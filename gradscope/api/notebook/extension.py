@@ -12,7 +12,7 @@ from typing import Any
 
 from gradscope.api.notebook.timed import keep_timed_source
 from gradscope.api.watching import Watching
-from gradscope.capture.handle import Tracing
+from gradscope.capture.handle import TracerHandle
 from gradscope.findings import Finding, Report
 from gradscope.process.tracebacks import hide_own_frames
 from gradscope.record.facts import Failure
@@ -24,7 +24,7 @@ _loaded: list[_CellWatcher] = []
 
 
 def load_ipython_extension(shell: Any) -> None:
-    if Tracing.current is None:  # otherwise `gradscope trace` is running this notebook, and will report
+    if TracerHandle.current is None:  # otherwise `gradscope trace` is running this notebook, and will report
         _loaded.append(_CellWatcher(shell))
 
 
@@ -77,8 +77,8 @@ class _CellWatcher:
         if self._watching.activity == self._activity and getattr(result, "success", True):
             return
         self._activity = self._watching.activity
-        report = self._news()
-        if report.findings or report.faults:
+        report = self._new_findings()
+        if report.findings or report.internal_errors:
             self._shell.display_pub.publish({"text/plain": report_text(report).rstrip()})
         if not hasattr(self._shell, "kernel"):  # a terminal shows no pictures
             return
@@ -86,17 +86,17 @@ class _CellWatcher:
             if svg := finding_svg(report, index):
                 self._shell.display_pub.publish({"image/svg+xml": svg})
 
-    def _news(self) -> Report:
+    def _new_findings(self) -> Report:
         """This cell's failure, and the errors and warnings that no earlier cell has shown."""
         record = self._watching.snapshot()
         failures = record.failures
         record.failures = [failure for failure in failures if failure not in self._past_failures]
         self._past_failures = deepcopy(failures)
-        record.faults = [fault for fault in record.faults if fault not in self._shown]
+        record.internal_errors = [fault for fault in record.internal_errors if fault not in self._shown]
         report = build_report([record], None)
         alarms = [finding for finding in report.findings if finding.severity != "note"]
         fresh = tuple(finding for finding in alarms if finding.fatal or _identity(finding) not in self._shown)
-        self._shown.update(map(_identity, fresh), record.faults)
+        self._shown.update(map(_identity, fresh), record.internal_errors)
         return replace(report, findings=fresh, exit_status=0)
 
 

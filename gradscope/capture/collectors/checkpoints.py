@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from gradscope.capture.core.stamps import stamp_of
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.record.facts import Segment, SegmentRun
 
@@ -23,7 +23,7 @@ class Checkpoints:
         self._segments: dict[int, Segment] = {}
         self._iterations: dict[int, int] = {}
 
-    def note(self, site: Site, tensors: list[Tensor], output: Tensor) -> None:
+    def note(self, site: CallSite, tensors: list[Tensor], output: Tensor) -> None:
         assert site.checkpoint is not None
         session = self._session
         call, inside = site.checkpoint

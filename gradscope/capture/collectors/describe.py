@@ -69,7 +69,7 @@ def _facts(session: Session, tensor: Tensor) -> TensorFacts:
     if base is not None:
         facts.base_made = _made(session, base)
     if value is not None:
-        facts.marks = tuple(bits(value.marks)) if tensor.is_leaf else ()
+        facts.cuts = tuple(bits(value.cuts)) if tensor.is_leaf else ()
         if value.base and value.base.site:
             facts.base_made = value.base.site.id
     if writes := session.writes.since(tensor, value.order if value else 0):

@@ -16,10 +16,10 @@ from gradscope.capture.collectors.describe import describe
 from gradscope.capture.collectors.operands import operands_under
 from gradscope.capture.collectors.overwrites import overwrite_behind
 from gradscope.capture.core.stamps import Stamp, stamp_of
-from gradscope.capture.graphs.backward import Pass
+from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.graphs.snapshots import graph_of
 from gradscope.capture.hooks.operations import tensors_in
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.stacks.variables import variables_of
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import AutogradNode
@@ -42,19 +42,19 @@ class Failures:
         self._failures = session.record.failures
         self._latest: tuple[Failure, int, int] | None = None  # with the id of its exception, and the nodes made
         self._passing_graph: int | None = None
-        self._missing: tuple[Site, weakref.ref[Tensor]] | None = None
+        self._missing: tuple[CallSite, weakref.ref[Tensor]] | None = None
 
-    def in_operation(self, error: Exception, op: str, site: Site, operands: Sequence[Tensor], writes: bool) -> None:
+    def in_operation(self, error: Exception, op: str, site: CallSite, operands: Sequence[Tensor], writes: bool) -> None:
         with internals.unobserved():
             concerned = any(one.requires_grad or one.is_inference() for one in operands) or op.startswith("requires")
             if (concerned or op in ("register_hook", "retain_grad")) and (failure := self._open(error, site.id, op)):
                 failure.in_place = writes
                 failure.operands = tuple(describe(self._session, operands[:MOST_OPERANDS]))
 
-    def in_backward(self, error: Exception, current: Pass, seeds: Any) -> None:
+    def in_backward(self, error: Exception, current: BackwardCall, seeds: Any) -> None:
         session = self._session
         failure = self._open(error, current.site.id, current.call.kind)
-        session.clock.next_moment()
+        session.clock.next_phase()
         session.clock.may_close(current.site)
         if failure is None:
             return
@@ -80,7 +80,7 @@ class Failures:
         if any(session.user.owns(frame) for frame, _ in inside):
             failure.raised_at = session.sites.of_positions(inside)
 
-    def before_engine(self, error: BaseException, entries: list[TracebackType], site: Site | None) -> None:
+    def before_engine(self, error: BaseException, entries: list[TracebackType], site: CallSite | None) -> None:
         """torch checks the arguments of a backward call first. They are still in its frame."""
         calls = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
         frame = next((entry.tb_frame for entry in reversed(entries) if entry.tb_frame.f_code in calls), None)
@@ -102,7 +102,7 @@ class Failures:
             self._describe_call(failure, outputs, seeds, _as_list(given.get("inputs")), nodes, frames)
             failure.rejected = True
 
-    def note_missing_gradient(self, site: Site, tensor: Tensor) -> None:
+    def note_missing_gradient(self, site: CallSite, tensor: Tensor) -> None:
         self._missing = site, weakref.ref(tensor)
 
     def at_exit(self, error: BaseException) -> None:
@@ -207,7 +207,7 @@ class Failures:
         for tensor, facts in zip(inputs, failure.inputs, strict=True):
             _note_reach(tensor, facts, present, edges, leaves)
 
-    def _failing_node(self, current: Pass) -> int | None:
+    def _failing_node(self, current: BackwardCall) -> int | None:
         for shown in Stamp.shown[:1]:
             for index, node in enumerate(current.nodes):
                 if stamp_of(node) is shown:

@@ -16,9 +16,9 @@ from torch import Tensor
 from gradscope.capture.collectors.operands import is_finite, operands_under, spoiled_weights, total_of
 from gradscope.capture.collectors.singular import nodes_to_watch
 from gradscope.capture.core.stamps import stamp_of
-from gradscope.capture.graphs.backward import Pass
+from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.leaves.registry import Leaf
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.walk import leaves_under
 from gradscope.record.facts import Blockage, Nonfinite, Operand
@@ -58,9 +58,9 @@ class Finiteness:
         self._settled = False  # weights are spoiled: all that follows is a consequence
         self._starved: set[int] = set()
         self._look_closely = False
-        self._constant_checks: dict[Site, int] = {}
+        self._constant_checks: dict[CallSite, int] = {}
 
-    def before_backward(self, current: Pass, calls_of_line: int) -> None:
+    def before_backward(self, current: BackwardCall, calls_of_line: int) -> None:
         if internals.is_transformed():
             return
         watch = current.watch = Watch()
@@ -88,11 +88,11 @@ class Finiteness:
             if current.kinds[index] is not internals.AccumulateGrad:
                 watch.handles.append(current.nodes[index].register_hook(self._hook(current, watch, index)))
 
-    def unhook(self, current: Pass) -> None:
+    def unhook(self, current: BackwardCall) -> None:
         while current.watch and current.watch.handles:
             current.watch.handles.pop().remove()
 
-    def after_backward(self, current: Pass, gradients: list[tuple[Leaf | None, Tensor]]) -> None:
+    def after_backward(self, current: BackwardCall, gradients: list[tuple[Leaf | None, Tensor]]) -> None:
         watch = current.watch
         if watch is None:
             return
@@ -131,7 +131,7 @@ class Finiteness:
                     if not is_finite(tensor):
                         fact.applied = self._settled = True
 
-    def seen_by_script(self, site: Site, tensor: Tensor) -> None:
+    def seen_by_script(self, site: CallSite, tensor: Tensor) -> None:
         """The script looked at a value with history. If it is bad, the script may never call backward on it."""
         key = (False, True, False)
         if self._facts or internals.is_transformed():
@@ -140,13 +140,13 @@ class Finiteness:
             if internals.history_of(tensor) is None or is_finite(tensor):
                 return
             call = Backward(site.id, self._session.clock.iteration, "backward")
-            current = Pass(self._session, site, call, [tensor], ())
+            current = BackwardCall(self._session, site, call, [tensor], ())
             operands = self._scan(current, current.roots, site)
             self._facts[key] = Nonfinite(current.kept(), "forward", operands, backpropagated=False)
             self._facts[key].weights = spoiled_weights(self._session, current.reached)
             self._session.record.nonfinite.append(self._facts[key])
 
-    def check_constant(self, op: str, site: Site, inputs: list[Tensor], output: Tensor) -> int:
+    def check_constant(self, op: str, site: CallSite, inputs: list[Tensor], output: Tensor) -> int:
         """The bit of a new mark, if this operation made NaN or inf out of finite numbers."""
         if not output.is_cpu:
             self._constant_checks[site] = self._constant_checks.get(site, 0) + 1
@@ -157,10 +157,10 @@ class Finiteness:
         with internals.unobserved():
             if is_finite(output) or not all(map(is_finite, inputs)):
                 return 0
-        index = self._session.marks.occur("nonfinite", op, site)
+        index = self._session.cuts.occur("nonfinite", op, site)
         return 1 << index if index >= 0 else 0
 
-    def _note(self, current: Pass, watch: Watch, spoiled: list[Leaf]) -> None:
+    def _note(self, current: BackwardCall, watch: Watch, spoiled: list[Leaf]) -> None:
         key = current.is_scaled(), watch.loss_is_bad, True
         fact = next((old for old in self._facts.values() if old.applied), None) or self._facts.get(key)
         if fact is None:
@@ -176,11 +176,11 @@ class Finiteness:
         if not self._settled:
             self._suspects.update(dict.fromkeys(spoiled, fact))
 
-    def _scan(self, current: Pass, roots: list[Any], site: Site) -> dict[int, list[Operand]]:
+    def _scan(self, current: BackwardCall, roots: list[Any], site: CallSite) -> dict[int, list[Operand]]:
         self._scans[site.id] = self._scans.get(site.id, 0) + 1
         return operands_under(self._session, roots, current.nodes) if self._scans[site.id] <= MOST_SCANS else {}
 
-    def _hook(self, current: Pass, watch: Watch, index: int) -> Any:
+    def _hook(self, current: BackwardCall, watch: Watch, index: int) -> Any:
         def after_node(results: tuple[Tensor | None, ...], received: tuple[Tensor | None, ...]) -> None:
             if not torch.compiler.is_compiling() and (watch.node is None or watch.received):
                 with internals.unobserved():
@@ -188,7 +188,7 @@ class Finiteness:
 
         return after_node
 
-    def _inspect(self, current: Pass, watch: Watch, index: int, results: Any, received: Any) -> None:
+    def _inspect(self, current: BackwardCall, watch: Watch, index: int, results: Any, received: Any) -> None:
         results = [one for one in results if one is not None]
         totals = [total for one in results if (total := total_of(one)) is not None]
         if not watch.thorough and not all(total.is_cpu for total in totals):
@@ -205,7 +205,7 @@ class Finiteness:
         elif watch.thorough and values and not all(values):
             self._check_blockage(current, index, results, received)
 
-    def _check_blockage(self, current: Pass, index: int, results: list[Tensor], received: Any) -> None:
+    def _check_blockage(self, current: BackwardCall, index: int, results: list[Tensor], received: Any) -> None:
         def is_zero(tensor: Tensor | None) -> bool:
             return tensor is None or ((values := internals.readable(tensor)) is not None and not values.any())
 

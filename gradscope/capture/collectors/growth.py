@@ -12,11 +12,11 @@ from torch import Tensor
 
 from gradscope.capture.core.stamps import Stamp, stamp_of
 from gradscope.capture.graphs.snapshots import graph_of
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.stacks.variables import reachable
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.walk import walk
-from gradscope.record.facts import Holder, Pile
+from gradscope.record.facts import Holder, LiveNodes
 from gradscope.record.graph import Graph
 
 if TYPE_CHECKING:
@@ -36,14 +36,14 @@ class Trend:
     rising: int = 0
     level: int = 0
     surveyed: int = 0  # how many were alive at the latest survey
-    pile: Pile | None = None
+    pile: LiveNodes | None = None
 
 
 class Growth:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._trends: dict[Site, Trend] = {}
-        self._active: dict[Site, Trend] = {}
+        self._trends: dict[CallSite, Trend] = {}
+        self._active: dict[CallSite, Trend] = {}
         self._holders: dict[tuple[str, int], Holder] = {}
         self._surveys: Counter[bool] = Counter()
 
@@ -51,13 +51,13 @@ class Growth:
     def surveys(self) -> int:
         return self._surveys.total()
 
-    def watch(self, site: Site) -> Trend:
+    def watch(self, site: CallSite) -> Trend:
         trend = self._active.get(site)
         if trend is None:
             trend = self._active[site] = self._trends.setdefault(site, Trend())
         return trend
 
-    def check(self, site: Site) -> None:
+    def check(self, site: CallSite) -> None:
         """Called now and then as a line makes nodes, for loops that have no backward call to end an iteration."""
         trend, live = self.watch(site), site.live_nodes()
         if site.walked or site.accumulators:
@@ -72,25 +72,26 @@ class Growth:
     def after_iteration(self) -> tuple[int, int]:
         """The live nodes, and about how many bytes they hold."""
         nodes = size = 0
-        survey, threads = False, len(self._session.trainers)
-        # Each thread has a graph or two of its own, and the iteration may have seen only a part of one made.
-        passes = (SHORTEST_GROWTH - 1) * (4 * threads if threads > 1 else 1)
+        survey = False
         for site, trend in list(self._active.items()):
-            intact = site.intact_nodes()
-            live, made = intact + site.spent_nodes(), site.made - trend.made
+            intact = site.nodes_with_saved()
+            live, made = intact + site.freed_nodes(), site.made - trend.made
             nodes += live
             size += intact * site.bytes_per_node
             if live > trend.live:
                 trend.rising, trend.level = trend.rising + 1, 0
-                if trend.rising >= SHORTEST_GROWTH and live >= passes * max(made, 1):
+                if trend.rising >= 3:
                     pile = self._note_pile(site, trend, live)
-                    survey |= not pile.iterations or trend.rising == 4 * SHORTEST_GROWTH > pile.iterations
-                    pile.iterations, pile.bounded = max(pile.iterations, trend.rising), False
+                    passes = live / max(made, 1)
+                    was_due = pile.rising >= SHORTEST_GROWTH and pile.passes >= SHORTEST_GROWTH - 1
+                    is_due = trend.rising >= SHORTEST_GROWTH and passes >= SHORTEST_GROWTH - 1
+                    survey |= is_due and (not was_due or trend.rising == 4 * SHORTEST_GROWTH > pile.rising)
+                    pile.rising, pile.passes, pile.level = max(pile.rising, trend.rising), max(pile.passes, passes), 0
             elif live < trend.live:
                 trend.rising = trend.level = 0
-            elif made and trend.pile and trend.rising >= SHORTEST_GROWTH:
+            elif made and trend.pile and trend.rising >= 3:
                 trend.level += 1
-                trend.pile.bounded = trend.level >= 3
+                trend.pile.level = trend.level
             elif not (made or live):
                 del self._active[site]
                 site.check_at = 0
@@ -101,9 +102,11 @@ class Growth:
 
     def live(self) -> tuple[int, int]:
         sites = list(self._active)
-        return sum(site.live_nodes() for site in sites), sum(one.intact_nodes() * one.bytes_per_node for one in sites)
+        return sum(site.live_nodes() for site in sites), sum(
+            one.nodes_with_saved() * one.bytes_per_node for one in sites
+        )
 
-    def so_far(self) -> tuple[list[Pile], list[Holder]]:
+    def so_far(self) -> tuple[list[LiveNodes], list[Holder]]:
         piles = []
         for site, trend in list(self._trends.items()):
             if pile := trend.pile:
@@ -113,11 +116,11 @@ class Growth:
                 piles.append(pile)
         return piles, list(self._holders.values())
 
-    def _note_pile(self, site: Site, trend: Trend, live: int) -> Pile:
+    def _note_pile(self, site: CallSite, trend: Trend, live: int) -> LiveNodes:
         if trend.pile is None:
-            trend.pile = Pile(site.id, iteration=self._session.clock.iteration - max(trend.rising - 1, 0))
+            trend.pile = LiveNodes(site.id, iteration=self._session.clock.iteration - max(trend.rising - 1, 0))
         if live >= trend.pile.peak:
-            trend.pile.peak, trend.pile.spent = live, site.spent_nodes()
+            trend.pile.peak, trend.pile.freed = live, site.freed_nodes()
         return trend.pile
 
     def _survey(self, across_iterations: bool) -> None:

@@ -60,7 +60,7 @@ def operands_under(session: Session, roots: list[AutogradNode], nodes: list[Auto
             found[index[node]] = operands
     given = given[-MOST_NAMED:]
     for (operand, _), facts in zip(given, describe(session, [tensor for _, tensor in given]), strict=True):
-        operand.names, operand.marks = facts.names, facts.marks
+        operand.names, operand.cuts = facts.names, facts.cuts
         operand.made = facts.base_made if facts.base_made is not None else facts.made
     return found
 

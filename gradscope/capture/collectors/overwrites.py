@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gradscope.capture.collectors.describe import describe
 from gradscope.capture.core.stamps import stamp_of
-from gradscope.capture.graphs.backward import Pass
+from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import AutogradNode
 from gradscope.record.facts import HiddenWrite, Overwrite, TensorFacts
@@ -46,7 +46,7 @@ class HiddenWrites:
         self._session = session
         self._found: dict[int, tuple[HiddenWrite, int]] = {}
 
-    def check(self, current: Pass) -> None:
+    def check(self, current: BackwardCall) -> None:
         session = self._session
         latest = session.writes.last_unversioned
         if not latest or all(stamp.order >= latest for stamp in current.stamps):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gradscope.record.training import Sample
 
 if TYPE_CHECKING:
-    from gradscope.capture.graphs.backward import Pass
+    from gradscope.capture.graphs.backward import BackwardCall
     from gradscope.capture.leaves.registry import Leaf
 
 MOST_SAMPLES = 400
@@ -26,7 +26,7 @@ class Series:
         self._grouped: list[Leaf] = []
         self._places: dict[str, list[int]] = {}  # of each group's leaves in that list
 
-    def note_loss(self, value: complex, current: Pass) -> None:
+    def note_loss(self, value: complex, current: BackwardCall) -> None:
         if isinstance(value, float) and (current.call.kind == "backward" or not current.call.create_graph):
             self._loss = value if math.isfinite(value) else None
 

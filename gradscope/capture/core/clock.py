@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 
 
-class Moment:
+class ForwardPhase:
     """The time between two backward calls, within one iteration."""
 
     __slots__ = ("iteration",)
@@ -25,57 +25,61 @@ class Clock:
     def __init__(self) -> None:
         self.order = Clock.resume_at
         self.iteration = 1
-        self.moment = Moment(1)
-        # The ids of this moment's results and used weights: operands that tell nothing new. A tensor that is older
+        self.phase = ForwardPhase(1)
+        # The ids of this phase's results and used weights: operands that tell nothing new. A tensor that is older
         # cannot have one of these ids, and one that is newer and has no history loses it as it gets its `Value`.
-        self.familiar: set[int] = set()
+        self.seen_tensor_ids: set[int] = set()
         self.backward_depth = 0
-        self.closer: Site | None = None  # the latest call that may have been the iteration's last
+        self.last_update_site: CallSite | None = None  # the latest call that may have been the iteration's last
         self.unannounced: list[int] = []  # iterations that are over; nothing of ours may be raised from a stamp
         self.stopped_at: int | None = None
         self.by_hand = False
-        self._closers: list[Site] = []
-        self._loop_ends: set[Site] = set()
-        self._jumps: dict[tuple[Site, Site], bool] = {}
+        self._closers: list[CallSite] = []
+        self._loop_ends: set[CallSite] = set()
+        self._jumps: dict[tuple[CallSite, CallSite], bool] = {}
 
-    def next_moment(self) -> None:
-        self.moment = Moment(self.iteration)
-        self.familiar.clear()
+    def next_phase(self) -> None:
+        self.phase = ForwardPhase(self.iteration)
+        self.seen_tensor_ids.clear()
 
-    def may_close(self, site: Site) -> None:
+    def may_close(self, site: CallSite) -> None:
         if not self.by_hand:
-            self.closer = site
+            self.last_update_site = site
             if site not in self._closers:
                 self._closers.append(site)
 
-    def iterations_ended_at(self, site: Site) -> int:
+    def iterations_ended_at(self, site: CallSite) -> int:
         """How many iterations are over, given that new work begins at `site`."""
-        if self.closer is None or self.backward_depth or not self._jumped_back(self.closer, site):
+        if self.last_update_site is None or self.backward_depth or not self._jumped_back(self.last_update_site, site):
             return 0
         # One loop's last pass and the next loop's first have no jump between them.
-        earlier = [closer for closer in self._closers if closer in self._loop_ends and closer is not self.closer]
-        return 2 if any(not self._jumped_back(closer, site) for closer in earlier) else 1
+        earlier = [
+            last_update_site
+            for last_update_site in self._closers
+            if last_update_site in self._loop_ends and last_update_site is not self.last_update_site
+        ]
+        return 2 if any(not self._jumped_back(last_update_site, site) for last_update_site in earlier) else 1
 
     def end(self, count: int = 1) -> None:
         if self.iteration not in self.unannounced:
             self.unannounced += range(self.iteration, self.iteration + count)
 
     def stop_at(self, iteration: int) -> None:
-        self.stopped_at, self.closer = iteration, None
+        self.stopped_at, self.last_update_site = iteration, None
         self.unannounced.clear()
 
-    def has_closed(self, site: Site) -> bool:
+    def has_closed(self, site: CallSite) -> bool:
         return not self.backward_depth and site in self._closers
 
     def advance(self) -> None:
-        if self.closer is not None:
-            self._loop_ends.add(self.closer)
+        if self.last_update_site is not None:
+            self._loop_ends.add(self.last_update_site)
         self.iteration += 1
-        self.next_moment()
-        self.closer = None
+        self.next_phase()
+        self.last_update_site = None
         self._closers.clear()
 
-    def _jumped_back(self, earlier: Site, later: Site) -> bool:
+    def _jumped_back(self, earlier: CallSite, later: CallSite) -> bool:
         jumped = self._jumps.get((earlier, later))
         if jumped is None:
             jumped = True
@@ -91,7 +95,7 @@ class Clock:
         return jumped
 
 
-def _calls_back(earlier: Site, later: Site) -> bool:
+def _calls_back(earlier: CallSite, later: CallSite) -> bool:
     """Whether a framework that made the backward call has entered the user's code again, by whichever branch."""
     outer, inner = earlier.stack.frames, later.stack.frames
     return len(inner) > len(outer) and inner[: len(outer)] == outer

@@ -11,8 +11,8 @@ import torch
 import torch.fx.traceback
 from msgspec import Struct
 
-from gradscope.capture.core.clock import Moment
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.core.clock import ForwardPhase
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import STAMP_KEY, AutogradNode
 from gradscope.process.tracebacks import is_own
@@ -31,13 +31,13 @@ class Stamp(Struct, gc=False, eq=False):
 
     shown: ClassVar[list[Stamp]] = []  # torch iterates over the stamp of a node that fails
 
-    site: Site
+    site: CallSite
     token: object
     order: int
-    moment: Moment
+    phase: ForwardPhase
     visits: int = 0
-    marks: int = 0
-    freed: tuple[Site, int] | None = None
+    cuts: int = 0
+    freed: tuple[CallSite, int] | None = None
     lines: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[str]:
@@ -93,7 +93,7 @@ class Anomaly:
         """For a node that was made while the stamps were off."""
         site, clock = self.late_site, self._session.clock
         site.made += 1
-        stamp = Stamp(site, site.intact, clock.order, clock.moment)
+        stamp = Stamp(site, site.with_saved, clock.order, clock.phase)
         node.metadata.setdefault(STAMP_KEY, stamp)
         self._session.growth.watch(site)
         return stamp
@@ -105,7 +105,7 @@ class Anomaly:
             site = stamp.site = session.sites.adopt(stamp.site)
             site.made += 1
             stamp.freed = stamp.freed and (session.sites.adopt(stamp.freed[0]), 0)
-            stamp.token, stamp.marks, stamp.moment = site.spent if stamp.freed else site.intact, 0, Moment(0)
+            stamp.token, stamp.cuts, stamp.phase = site.freed if stamp.freed else site.with_saved, 0, ForwardPhase(0)
         return stamp
 
     def _setter(self, _original: object) -> Callable[..., None]:
@@ -136,7 +136,7 @@ class Anomaly:
                     site = session.unobserved_site(sys._getframe().f_back)
                 session.nodes += 1
                 site.made += 1
-                stamp = Stamp(site, site.intact, clock.order, clock.moment)
+                stamp = Stamp(site, site.with_saved, clock.order, clock.phase)
                 if self.wanted:
                     stamp.lines = _formatted_stack()
                 return stamp

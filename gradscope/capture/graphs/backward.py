@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge
 from gradscope.capture.core.stamps import Stamp, stamp_of
 from gradscope.capture.graphs.snapshots import graph_of
 from gradscope.capture.leaves.registry import Leaf
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import PARENT_KEY, STAMP_KEY, AccumulateGrad, AutogradNode
 from gradscope.capture.torchapi.walk import MOST_NODES, leading_to, walk
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 _site_of = attrgetter("site")
 
 
-class Pass:
+class BackwardCall:
     """Holds nodes and tensors, and so lives only as long as the call itself."""
 
     def __init__(
-        self, session: Session, site: Site, call: Backward, outputs: Sequence[Any], inputs: Sequence[Any]
+        self, session: Session, site: CallSite, call: Backward, outputs: Sequence[Any], inputs: Sequence[Any]
     ) -> None:
         self._session = session
         self.site = site
@@ -42,10 +42,12 @@ class Pass:
         self.nodes = walk(self.roots)
         self.kinds = list(map(type, self.nodes))
         if len(self.nodes) >= MOST_NODES:
-            session.limit(f"a graph has more than {MOST_NODES:,} nodes: those farthest from the loss were left out")
+            session.limit(
+                "graph-nodes", f"a graph has more than {MOST_NODES:,} nodes: those farthest from the loss were left out"
+            )
         self.stamps: list[Stamp] = []  # of the nodes that will run
         self.reached: list[tuple[Leaf, Tensor]] = []
-        self.marks = self.revisited = 0
+        self.cuts = self.revisited = 0
         self.running = self._running_nodes()
         self._read_nodes()
         wanted = {id(one) for one in inputs}
@@ -76,7 +78,7 @@ class Pass:
                 site.walked += 1
             stamp.visits += 1
             if freed:
-                stamp.freed, stamp.token = freed, site.spent
+                stamp.freed, stamp.token = freed, site.freed
 
     def _running_nodes(self) -> set[AutogradNode] | None:
         """With `inputs`, only the nodes that lead to them run, and only those are freed."""
@@ -89,7 +91,7 @@ class Pass:
 
     def _read_nodes(self) -> None:
         session, running, stamps = self._session, self.running, self.stamps
-        nested, moment = self.nested, session.clock.moment
+        nested, phase = self.nested, session.clock.phase
         marks = 0
         for node in self.nodes:
             metadata = node.metadata
@@ -100,16 +102,16 @@ class Pass:
                 tensor = node.variable
                 leaf = session.leaves.of(tensor)
                 self.reached.append((leaf, tensor))
-                marks |= leaf.value.marks
+                marks |= leaf.value.cuts
                 if type(stamp) is Stamp and not stamp.visits:
                     stamp.visits = 1
                     stamp.site.accumulators += 1
                 continue
             if type(stamp) is not Stamp:
                 stamp = session.anomaly.stamp_late(node)
-            elif stamp.moment is not moment:
+            elif stamp.phase is not phase:
                 session.anomaly.own(stamp)
-            marks |= stamp.marks
+            marks |= stamp.cuts
             if running is None or node in running:
                 stamps.append(stamp)
                 if stamp.visits:
@@ -117,8 +119,8 @@ class Pass:
         for output in self.outputs:
             if isinstance(output, Tensor) and output.is_leaf and output.requires_grad:
                 self.reached.append((session.leaves.of(output), output))
-                marks |= self.reached[-1][0].value.marks
-        self.marks = marks
+                marks |= self.reached[-1][0].value.cuts
+        self.cuts = marks
 
     def is_scaled(self) -> bool:
         """Whether a GradScaler multiplied the loss."""

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from gradscope.capture.core.stamps import stamp_of
 from gradscope.capture.leaves.values import bits
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import AccumulateGrad, AutogradNode
 from gradscope.capture.torchapi.walk import MOST_NODES
@@ -25,8 +25,8 @@ def graph_of(session: Session, nodes: list[AutogradNode], roots: list[AutogradNo
     iteration = session.clock.iteration
     counted: set[int] = set()
     shared: dict[Any, Any] = {}  # equal tuples are stored once
-    sizes: Counter[Site] = Counter()
-    intact: Counter[Site] = Counter()
+    sizes: Counter[CallSite] = Counter()
+    intact: Counter[CallSite] = Counter()
     described = []
     for node in nodes:
         name = type(node).__name__
@@ -36,7 +36,7 @@ def graph_of(session: Session, nodes: list[AutogradNode], roots: list[AutogradNo
         if type(node) is AccumulateGrad:
             leaf = session.leaves.of(node.variable)
             plain.stack, plain.shape, plain.parameter = leaf.facts.born or 0, leaf.facts.shape, leaf.id
-            plain.marks = tuple(bits(leaf.value.marks))
+            plain.cuts = tuple(bits(leaf.value.cuts))
             continue
         shape = next(iter(internals.output_shapes(node)), None)
         plain.shape = shared.setdefault(shape, shape)
@@ -45,9 +45,9 @@ def graph_of(session: Session, nodes: list[AutogradNode], roots: list[AutogradNo
         if stamp := stamp_of(node):
             session.anomaly.own(stamp)
             plain.stack, plain.order, plain.visits = stamp.site.id, stamp.order, stamp.visits
-            plain.age = max(iteration - stamp.moment.iteration, 0)
-            if stamp.marks:
-                plain.marks = tuple(bits(stamp.marks))
+            plain.age = max(iteration - stamp.phase.iteration, 0)
+            if stamp.cuts:
+                plain.cuts = tuple(bits(stamp.cuts))
             if stamp.freed:
                 plain.freed_by, plain.freed_age = stamp.freed[0].id, iteration - stamp.freed[1]
             else:

@@ -11,14 +11,14 @@ from torch.nn import Parameter
 
 from gradscope.capture.hooks.operations import Operation
 from gradscope.capture.leaves.values import bits
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.process.tracebacks import entries_of
 
 if TYPE_CHECKING:
     from gradscope.capture.session import Session
 
-Handler = Callable[[Site, Any, Any, Any], None]
+Handler = Callable[[CallSite, Any, Any, Any], None]
 
 
 class Accessors:
@@ -75,7 +75,7 @@ class Accessors:
     def _drop_gradient(self, tensor: Tensor, caller: FrameType) -> None:
         self._session.gradients.note_assignment(tensor, None, self._session.sites.locate(caller), False)
 
-    def _before(self, name: str, site: Site, args: tuple[Any, ...]) -> Any:
+    def _before(self, name: str, site: CallSite, args: tuple[Any, ...]) -> Any:
         session = self._session
         if name == internals.GRAD_MODE_SWITCH and args and bool(args[0]) != is_grad_enabled():
             session.thread.switch = None if args[0] else site
@@ -87,20 +87,20 @@ class Accessors:
         elif name.startswith("requires_grad"):
             return args[0].requires_grad
         elif name == "detach_" and args[0].requires_grad:
-            return session.marks.cut("detach", name, site, [args[0]])
+            return session.cuts.cut("detach", name, site, [args[0]])
         return None
 
-    def _fetch_gradient(self, site: Site, tensor: Tensor, gradient: Tensor | None, _before: None) -> None:
+    def _fetch_gradient(self, site: CallSite, tensor: Tensor, gradient: Tensor | None, _before: None) -> None:
         if gradient is not None:
             self._session.gradients.note_fetch(tensor, gradient, site)
         elif site.direct:
             self._session.failures.note_missing_gradient(site, tensor)
 
-    def _set_gradient(self, site: Site, tensor: Tensor, gradient: Tensor | None, unchanged: bool) -> None:
+    def _set_gradient(self, site: CallSite, tensor: Tensor, gradient: Tensor | None, unchanged: bool) -> None:
         if tensor.is_leaf:
             self._session.gradients.note_assignment(tensor, gradient, site, unchanged)
 
-    def _set_data(self, site: Site, tensor: Tensor, data: Tensor, old_storage: int) -> None:
+    def _set_data(self, site: CallSite, tensor: Tensor, data: Tensor, old_storage: int) -> None:
         session = self._session
         if internals.storage_of(tensor) == old_storage:
             return
@@ -108,35 +108,35 @@ class Accessors:
         if source and source.gradient_of:
             session.gradients.note_use(source, site, data, [data])
         if data.requires_grad and internals.history_of(data) is not None:
-            value.marks |= session.marks.cut("set-data", ".data =", site, [data])
+            value.cuts |= session.cuts.cut("set-data", ".data =", site, [data])
         elif source and tensor.requires_grad:
-            value.marks |= source.marks & session.marks.computed
+            value.cuts |= source.cuts & session.cuts.computed
         if value.gradient_of:
             session.gradients.note_write(value, site, "copy_", tensor)
         session.writes.by_operation(".data =", site, [tensor], unversioned=True)
 
-    def _set_requires_grad(self, site: Site, tensor: Tensor, _wanted: object, had: bool) -> None:
+    def _set_requires_grad(self, site: CallSite, tensor: Tensor, _wanted: object, had: bool) -> None:
         session = self._session
         if tensor.requires_grad == had:
             return
         value = session.values.of(tensor)
         if had:
-            value.marks = session.marks.cut("frozen", "requires_grad", site, [tensor])
+            value.cuts = session.cuts.cut("frozen", "requires_grad", site, [tensor])
             session.leaves.name_new()
         elif isinstance(tensor, Parameter) or value.leaf:
-            for mark in bits(value.marks) if value.leaf else ():
-                session.record.marks[mark].sources.discard(session.leaves.of(tensor).id)
-            value.marks = 0
+            for mark in bits(value.cuts) if value.leaf else ():
+                session.record.cuts[mark].sources.discard(session.leaves.of(tensor).id)
+            value.cuts = 0
         else:
             value.site, value.order, value.weight_of = site, session.clock.order, None
         if value.leaf:
             value.leaf.facts.trainable = not had
 
-    def _detached(self, _site: Site, tensor: Tensor, _argument: None, mark: int | None) -> None:
+    def _detached(self, _site: CallSite, tensor: Tensor, _argument: None, mark: int | None) -> None:
         if mark:
-            self._session.values.of(tensor).marks = mark
+            self._session.values.of(tensor).cuts = mark
 
-    def _hooked(self, _site: Site, tensor: Tensor, _hook: object, _before: None) -> None:
+    def _hooked(self, _site: CallSite, tensor: Tensor, _hook: object, _before: None) -> None:
         if tensor.is_leaf:
             self._session.leaves.of(tensor).facts.exposed = True
         else:

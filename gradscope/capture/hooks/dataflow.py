@@ -12,10 +12,10 @@ from torch.nn import Parameter
 from gradscope.capture.core.stamps import Stamp, stamp_of
 from gradscope.capture.hooks.operations import Operation
 from gradscope.capture.leaves.values import Value
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.stacks.variables import names_of
 from gradscope.capture.torchapi import internals
-from gradscope.record.facts import Crossing, MarkKind
+from gradscope.record.facts import Crossing, CutKind
 
 if TYPE_CHECKING:
     from gradscope.capture.session import Session
@@ -30,17 +30,17 @@ class Dataflow:
         self._crossed: set[tuple[int, int]] = set()
 
     def differentiable(
-        self, operation: Operation, site: Site, tensors: list[Tensor], output: Tensor, replaced: Stamp | None
+        self, operation: Operation, site: CallSite, tensors: list[Tensor], output: Tensor, replaced: Stamp | None
     ) -> None:
         """After an operation that built nodes. `replaced` is the stamp that an in-place target had before."""
         session = self._session
-        moment, familiar, marks = session.clock.moment, session.clock.familiar, 0
+        phase, seen_tensor_ids, marks = session.clock.phase, session.clock.seen_tensor_ids, 0
         for tensor in tensors if operation.values_used is None else tensors[: operation.values_used]:
-            if id(tensor) in familiar:
+            if id(tensor) in seen_tensor_ids:
                 continue
             if not tensor.is_leaf:
                 stamp = stamp_of(tensor.grad_fn)
-                if stamp is not None and stamp.moment is not moment:
+                if stamp is not None and stamp.phase is not phase:
                     self._note_crossing(stamp, site, tensor, tensors)
                 if session.gradients.have_history:
                     session.gradients.note_possible_use(tensor, site, tensors)
@@ -51,15 +51,15 @@ class Dataflow:
             if tensor.requires_grad:
                 if value is None or not value.used:
                     session.leaves.note_use(tensor, site)
-                familiar.add(id(tensor))
+                seen_tensor_ids.add(id(tensor))
                 continue
             session.input_sizes += tensor.numel()
             if value is not None:
-                marks |= value.marks
+                marks |= value.cuts
                 if value.gradient_of:
                     session.gradients.note_use(value, site, tensor, tensors)
-        familiar.add(id(output))
-        if replaced is not None and replaced.moment is not moment:
+        seen_tensor_ids.add(id(output))
+        if replaced is not None and replaced.phase is not phase:
             self._note_crossing(replaced, site, output, None)
         if marks:
             self._note_constants(operation, marks, output)
@@ -71,7 +71,7 @@ class Dataflow:
     def constant(
         self,
         operation: Operation,
-        site: Site,
+        site: CallSite,
         tensors: list[Tensor],
         outputs: list[Tensor],
         targets: list[Tensor],
@@ -96,9 +96,9 @@ class Dataflow:
             if tensor.requires_grad:
                 tracked += [] if written else [tensor]
             elif value is not None and not (written and operation.name in ("copy_", "zero_", "fill_")):
-                marks |= value.marks
+                marks |= value.cuts
         if operation.escapes and site.stack.frames and (tracked or marks):
-            session.marks.escape(operation.name, site, inputs[0], marks)
+            session.cuts.escape(operation.name, site, inputs[0], marks)
             if tracked and type(result) is float and not math.isfinite(result):
                 session.finiteness.seen_by_script(site, inputs[0])
         if not outputs:
@@ -117,7 +117,7 @@ class Dataflow:
     def _note_output(
         self,
         operation: Operation,
-        site: Site,
+        site: CallSite,
         output: Tensor,
         marks: int,
         aliased: Tensor | None,
@@ -131,11 +131,11 @@ class Dataflow:
         if written and (output.requires_grad or value.weight_of or value.leaf):
             weight = value.weight_of.value if value.weight_of else value
             if output.requires_grad or (value.weight_of and value.weight_of.facts.trainable):
-                weight.marks |= marks & session.marks.computed  # only generated values start a new story
+                weight.cuts |= marks & session.cuts.computed  # only generated values start a new story
             return
-        value.marks = marks
+        value.cuts = marks
         if written and value.base:
-            value.base.marks |= marks
+            value.base.cuts |= marks
         if aliased is not None:
             source = source or session.values.of(aliased)
             value.base = source.base or source
@@ -144,9 +144,9 @@ class Dataflow:
             if source.gradient_of:
                 session.gradients.note_alias(value, source)
 
-    def _cut(self, operation: Operation, site: Site, tracked: list[Tensor], output: Tensor, carried: int) -> int:
+    def _cut(self, operation: Operation, site: CallSite, tracked: list[Tensor], output: Tensor, carried: int) -> int:
         session = self._session
-        kind: MarkKind
+        kind: CutKind
         if operation.cut:
             kind = operation.cut
         elif is_grad_enabled():
@@ -155,24 +155,24 @@ class Dataflow:
             kind = "sample" if "sampling" in site.stack.within else "grad-mode"
             earlier = carried & session.thread.region
             if earlier and all(internals.history_of(tensor) is None for tensor in tracked):
-                return session.marks.go_on(earlier.bit_length() - 1, operation.name, site, tracked)
-        bit = session.marks.cut(kind, operation.name, site, tracked)
+                return session.cuts.go_on(earlier.bit_length() - 1, operation.name, site, tracked)
+        bit = session.cuts.cut(kind, operation.name, site, tracked)
         if kind == "grad-mode":
             session.thread.region |= bit
         return bit
 
     def _note_constants(self, operation: Operation, marks: int, output: Tensor) -> None:
         if stamp := stamp_of(output.grad_fn):
-            stamp.marks |= marks
+            stamp.cuts |= marks
         if operation.additive and output.grad_fn is not None:
             nodes: list[Any] = [child for child, _ in output.grad_fn.next_functions if child is not None]
             nodes += [
                 one for node in nodes if node.name().startswith(("AddB", "SubB")) for one, _ in node.next_functions
             ]
             operands = map(stamp_of, nodes)
-            self._session.marks.note_sum(marks, {operand.order for operand in operands if operand})
+            self._session.cuts.note_sum(marks, {operand.order for operand in operands if operand})
 
-    def _note_crossing(self, stamp: Stamp, site: Site, tensor: Tensor, operands: list[Tensor] | None) -> None:
+    def _note_crossing(self, stamp: Stamp, site: CallSite, tensor: Tensor, operands: list[Tensor] | None) -> None:
         """Without `operands`, the tensor was the target of a write."""
         key = self._session.anomaly.own(stamp).site.id, site.id
         if key in self._crossed or len(self._crossed) >= MOST_CROSSINGS:

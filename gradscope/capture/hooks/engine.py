@@ -15,10 +15,10 @@ from torch import Tensor
 
 from gradscope.capture.collectors.overwrites import HiddenWrites
 from gradscope.capture.core.stamps import Stamp
-from gradscope.capture.graphs.backward import Pass
+from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.leaves.registry import Leaf
 from gradscope.capture.leaves.values import bits
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.process.tracebacks import hide_own_frames
 from gradscope.record.facts import CallSummary, Reuse
@@ -40,7 +40,7 @@ class Engine:
         self._marks_seen: dict[int, int] = {}
         self._reused: set[int] = set()
         self._hidden_writes = HiddenWrites(session)
-        self._running: dict[int, Pass] = {}  # the calls that the script made, by thread
+        self._running: dict[int, BackwardCall] = {}  # the calls that the script made, by thread
 
     def install(self) -> None:
         for owner in (torch.autograd, torch.autograd.graph):
@@ -88,7 +88,7 @@ class Engine:
 
         return run_backward
 
-    def _run(self, current: Pass | None, engine: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, current: BackwardCall | None, engine: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         session, thread, anomaly = self._session, self._session.thread, self._session.anomaly
         # Nodes made under anomaly mode point back at the node that made them, which can close a cycle.
         paused = current is not None and current.call.create_graph
@@ -118,7 +118,7 @@ class Engine:
             session.clock.backward_depth -= 1
             thread.site = outer_site
 
-    def _begin(self, site: Site, outputs: Any, arguments: dict[str, Any]) -> Pass:
+    def _begin(self, site: CallSite, outputs: Any, arguments: dict[str, Any]) -> BackwardCall:
         session = self._session
         session.clock.order += 1
         call = Backward(
@@ -128,11 +128,11 @@ class Engine:
             retain_graph=bool(arguments.get("keep_graph")),
             create_graph=bool(arguments.get("create_graph")),
         )
-        current = Pass(session, site, call, outputs, tuple(arguments.get("inputs") or ()))
+        current = BackwardCall(session, site, call, outputs, tuple(arguments.get("inputs") or ()))
         session.leaves.name_new()
         if not current.nested:
             first = site.id not in self._summaries and len(self._summaries) < MOST_SUMMARIES_WITH_GRAPHS
-            form = hash((current.form, current.revisited, current.marks))
+            form = hash((current.form, current.revisited, current.cuts))
             session.archive.note(call, form, session.input_sizes, len(current.nodes), current.graph, first)
             session.input_sizes = 0
             if current.revisited and site.id not in self._reused:
@@ -141,31 +141,31 @@ class Engine:
         if call.kind == "backward":
             busy = self._being_filled(current)
             for leaf, tensor in current.receivers:
-                if (leaf.trail.filled or leaf.zeroed) and leaf not in busy and tensor.grad is None:
+                if (leaf.history.filled or leaf.zeroed) and leaf not in busy and tensor.grad is None:
                     session.gradients.note_absence(leaf)
         self._summarise(current)
         session.finiteness.before_backward(current, self._summaries[site.id].count)
         return current
 
-    def _around(self) -> Pass | None:
+    def _around(self) -> BackwardCall | None:
         """The call in which a nested one runs. A device's nodes run in a thread of torch's own."""
         running = dict(self._running)
         return running.get(get_ident()) or (running.popitem()[1] if len(running) == 1 else None)
 
-    def _being_filled(self, current: Pass) -> set[Leaf]:
+    def _being_filled(self, current: BackwardCall) -> set[Leaf]:
         """The engine writes `.grad` without the GIL, so reading one that another thread's call fills can crash."""
         around = self._around() if current.nested else None
         others = [other for other in list(self._running.values()) if other is not around]
         return {leaf for other in others for leaf, _ in other.receivers}
 
-    def _note_reuse(self, current: Pass) -> None:
+    def _note_reuse(self, current: BackwardCall) -> None:
         worn = [stamp.order for stamp in current.stamps if stamp.visits >= REUSE_VISITS]
         updates = {leaf.id: leaf.updated for leaf, _ in current.reached} if worn else {}
         if updates and min(worn) < max(updates.values()):
             self._reused.add(current.site.id)
             self._session.record.reuses.append(Reuse(current.kept(), updates))
 
-    def _summarise(self, current: Pass) -> None:
+    def _summarise(self, current: BackwardCall) -> None:
         session, site = self._session, current.site
         summary = self._summaries.get(site.id)
         if summary is None:
@@ -174,9 +174,9 @@ class Engine:
         summary.count += 1
         summary.order = session.clock.order
         seen = self._marks_seen.get(site.id, 0)
-        if current.marks & ~seen:
-            summary.marks.update(bits(current.marks))
-            self._marks_seen[site.id] = seen | current.marks
+        if current.cuts & ~seen:
+            summary.cuts.update(bits(current.cuts))
+            self._marks_seen[site.id] = seen | current.cuts
             if summary.count > 1 and len(summary.later) < 4 and not current.nested:
                 summary.later.append(current.kept())
         for leaf, tensor in current.reached:
@@ -187,9 +187,12 @@ class Engine:
         for leaf, _ in current.receivers if current.call.kind == "grad" else ():
             leaf.facts.differentiated = True
         if current.compiled:
-            session.limit("inside torch.compile regions single operations are not seen, only the region as a whole")
+            session.limit(
+                "compiled-region",
+                "inside torch.compile regions single operations are not seen, only the region as a whole",
+            )
 
-    def _finish(self, current: Pass, result: Any) -> None:
+    def _finish(self, current: BackwardCall, result: Any) -> None:
         session, call, site = self._session, current.call, current.site
         current.note_ran()
         if current.nested:
@@ -218,21 +221,21 @@ class Engine:
             for target, gradient in zip(current.inputs, result or (), strict=False):
                 if isinstance(gradient, Tensor):
                     value = session.values.of(gradient)
-                    value.site, value.marks = site, mark
+                    value.site, value.cuts = site, mark
                     owner = session.values.get(target) if isinstance(target, Tensor) else None
                     gradients.append((owner.leaf if owner else None, gradient))
         session.finiteness.after_backward(current, gradients)
         if call.create_graph:
             session.anomaly.late_site = site
-        session.clock.next_moment()
+        session.clock.next_phase()
         if "optimizer" not in site.stack.within and (call.kind == "backward" or not call.retain_graph):
             session.clock.may_close(site)
 
-    def _mark_gradients(self, current: Pass) -> int:
-        index = self._session.marks.occur("gradient", current.call.kind, current.site)
+    def _mark_gradients(self, current: BackwardCall) -> int:
+        index = self._session.cuts.occur("gradient", current.call.kind, current.site)
         if index < 0:
             return 0
-        mark = self._session.record.marks[index]
+        mark = self._session.record.cuts[index]
         mark.from_history = True
         if mark.count <= 2:
             mark.sources.update(leaf.id for leaf, _ in current.reached)

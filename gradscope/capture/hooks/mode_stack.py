@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _PLAIN_ARGUMENTS = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 
-class Presence:
+class ModeStack:
     def __init__(self, session: Session, observer: Observer) -> None:
         self._session = session
         self._observer = observer

@@ -16,7 +16,7 @@ from gradscope.capture.core.stamps import Stamp, stamp_of
 from gradscope.capture.hooks.accessors import Accessors
 from gradscope.capture.hooks.dataflow import Dataflow
 from gradscope.capture.hooks.operations import Operation, classify, tensors_in
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import history_of, is_jit_tracing, version_of
 from gradscope.process.tracebacks import hide_own_frames
@@ -70,10 +70,13 @@ class Observer(TorchFunctionMode):
                     return func(*args, **kwargs)  # its only visible write is to its counter, which no node saves
 
             clock, thread = session.clock, session.thread
-            familiar, is_routine = clock.familiar, ordinary and not kwargs and clock.closer is None
+            seen_tensor_ids, is_routine = (
+                clock.seen_tensor_ids,
+                ordinary and not kwargs and clock.last_update_site is None,
+            )
             for argument in args if is_routine else ():
                 kind = type(argument)
-                if id(argument) not in familiar if kind is Tensor or kind is Parameter else kind not in _NUMBERS:
+                if id(argument) not in seen_tensor_ids if kind is Tensor or kind is Parameter else kind not in _NUMBERS:
                     is_routine = False
                     break
             tensors: list[Tensor] | None = None
@@ -91,10 +94,10 @@ class Observer(TorchFunctionMode):
                         writes
                         and args
                         and type(args[0]) is Tensor
-                        and not (subclassed or clock.closer or "out" in kwargs)
+                        and not (subclassed or clock.last_update_site or "out" in kwargs)
                     ):
                         before = [args[0]], [], stamp_of(history_of(args[0]))  # the commonest writes, the short way
-                    elif writes or operation.may_write or clock.closer is not None:
+                    elif writes or operation.may_write or clock.last_update_site is not None:
                         with internals.no_subclass_dispatch():
                             before = self._prepare(operation, site, tensors, args, kwargs)
             except Exception as error:
@@ -117,7 +120,7 @@ class Observer(TorchFunctionMode):
 
             is_simple = session.nodes != nodes and type(result) is Tensor
             if is_routine and is_simple and site.made < site.check_at and site.checkpoint is None:
-                familiar.add(id(result))
+                seen_tensor_ids.add(id(result))
                 return result
             try:
                 tensors = tensors or tensors_in(args, [])
@@ -142,12 +145,12 @@ class Observer(TorchFunctionMode):
         return operation
 
     def _prepare(
-        self, operation: Operation, site: Site, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, operation: Operation, site: CallSite, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Before | None:
         """What the call will destroy: its targets, the versions of its arguments, and the target's old stamp."""
         session = self._session
         builds = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if builds and session.clock.closer is not None and not (operation.cut or operation.escapes):
+        if builds and session.clock.last_update_site is not None and not (operation.cut or operation.escapes):
             session.clock.end(session.clock.iterations_ended_at(site))
         if operation.writes or kwargs.get("inplace") is True:
             targets = tensors_in(args[:1], []) if args else tensors[:1]
@@ -162,7 +165,7 @@ class Observer(TorchFunctionMode):
     def _finish(
         self,
         operation: Operation,
-        site: Site,
+        site: CallSite,
         tensors: list[Tensor],
         result: Any,
         before: Before | None,

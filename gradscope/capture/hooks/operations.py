@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradscope.capture.torchapi.internals import GRAD_MODE_SWITCH, PROFILER_BRACKETS, TENSOR_MODULE
-from gradscope.record.facts import MarkKind
+from gradscope.record.facts import CutKind
 
 
 def _names(text: str) -> frozenset[str]:
@@ -41,7 +41,7 @@ _SINGULAR = _names(
     "div div_ true_divide divide __truediv__ __rdiv__ __rtruediv__ __idiv__ __itruediv__ reciprocal log log_ log2"
     " log10 log1p sqrt rsqrt exp pow acos asin atanh logit std var inverse"
 )
-_CUTS: dict[str, MarkKind] = {
+_CUTS: dict[str, CutKind] = {
     "detach": "detach", "data": "data", "tensor": "copy", "new_tensor": "copy", "as_tensor": "copy", "asarray": "copy",
     "Variable": "detach",
 }  # fmt: skip
@@ -62,7 +62,7 @@ class Operation:
     may_write: bool  # its name does not tell whether it writes to an argument
     escapes: bool
     values_used: int | None  # how many leading tensors give values, not only a shape or a type; None for all
-    cut: MarkKind | None
+    cut: CutKind | None
     cast: bool
     singular: bool  # it can make NaN or inf from finite numbers
     additive: bool

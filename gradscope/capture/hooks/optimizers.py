@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradscope.capture.leaves.registry import Leaf
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.stacks.variables import names_of
 from gradscope.capture.torchapi import internals
 from gradscope.record import training
@@ -42,7 +42,7 @@ class Tracked:
     id: int
     facts: training.Optimizer
     ref: weakref.ref[Optimizer]
-    site: Site | None = None  # of the step that is running
+    site: CallSite | None = None  # of the step that is running
     noted: bool = False
     members: list[Leaf] | None = None
     stepping: Stepping | None = None
@@ -53,7 +53,7 @@ class Optimizers:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._by_id: dict[int, Tracked] = {}
-        self._by_birth: dict[Site, list[Tracked]] = {}
+        self._by_birth: dict[CallSite, list[Tracked]] = {}
 
     def install(self) -> None:
         patches = self._session.patches
@@ -197,13 +197,13 @@ class Optimizers:
                 if not tensor.is_leaf or tensor.grad is None:
                     session.gradients.note_absence(leaf)
                     continue
-                if not (leaf.trail.filled or leaf.zeroed):
+                if not (leaf.history.filled or leaf.zeroed):
                     leaf.facts.gradients += 1  # filled where we do not see, as FSDP does
                     histories.note(leaf, "assign", session.sites.unknown)
                 leaves.append(leaf)
                 versions[id(tensor)] = internals.version_of(tensor)
             tracked.stepping = Stepping(leaves, versions)
-        fresh = [leaf for leaf in leaves if leaf.trail.filled]
+        fresh = [leaf for leaf in leaves if leaf.history.filled]
         histories.note_all(fresh, "step", site, tracked.id)
         if fresh and (others := session.gradients.pending.difference(members)):
             histories.note_all([other for other in others if other.facts.optimizers], "other-step", site, tracked.id)

@@ -11,7 +11,7 @@ from gradscope.record.training import Event, EventKind, History
 if TYPE_CHECKING:
     from gradscope.capture.leaves.registry import Leaf
     from gradscope.capture.session import Session
-    from gradscope.capture.stacks.sites import Site
+    from gradscope.capture.stacks.sites import CallSite
 
 LONGEST_HISTORY = 32
 MOST_TRAILS = 20_000
@@ -19,49 +19,49 @@ LONGEST_TIMELINE = 200
 _UPDATES = ("step", "update")
 
 
-class Trail:
+class HistoryNode:
     def __init__(self, events: tuple[Event, ...], iteration: int) -> None:
         self.events = events
         self.iteration = iteration
         self.filled = any(event.kind in ("backward", "assign", "overwritten") for event in events)
-        self.onward: dict[tuple[str, int, int | None], Trail] = {}
+        self.onward: dict[tuple[str, int, int | None], HistoryNode] = {}
         self.ended: defaultdict[int, int] = defaultdict(int)
 
 
 class Histories:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.start = Trail((), 0)
-        self._trails: list[Trail] = []
+        self.start = HistoryNode((), 0)
+        self._trails: list[HistoryNode] = []
         self._latest: object = None
         self.leaves: list[Leaf] = []
 
-    def note(self, leaf: Leaf, kind: EventKind, site: Site, optimizer: int | None = None) -> None:
-        trail = leaf.trail
-        leaf.trail = trail.onward.get((kind, site.id, optimizer)) or self._extend(
+    def note(self, leaf: Leaf, kind: EventKind, site: CallSite, optimizer: int | None = None) -> None:
+        trail = leaf.history
+        leaf.history = trail.onward.get((kind, site.id, optimizer)) or self._extend(
             trail, Event(kind, site.id, optimizer)
         )
 
-    def note_all(self, leaves: Iterable[Leaf], kind: EventKind, site: Site, optimizer: int | None = None) -> None:
+    def note_all(self, leaves: Iterable[Leaf], kind: EventKind, site: CallSite, optimizer: int | None = None) -> None:
         """A model's parameters mostly share one trail."""
         previous, following = None, self.start
         for leaf in leaves:
-            if leaf.trail is not previous:
-                previous = leaf.trail
+            if leaf.history is not previous:
+                previous = leaf.history
                 self.note(leaf, kind, site, optimizer)
-                following = leaf.trail
-            leaf.trail = following
+                following = leaf.history
+            leaf.history = following
 
-    def end(self, leaves: Iterable[Leaf], kind: EventKind | None, site: Site) -> None:
+    def end(self, leaves: Iterable[Leaf], kind: EventKind | None, site: CallSite) -> None:
         start = self.start
-        begun = [leaf for leaf in leaves if leaf.trail is not start]
+        begun = [leaf for leaf in leaves if leaf.history is not start]
         if kind is not None:
             self.note_all(begun, kind, site)
         for leaf in begun:
-            leaf.trail.ended[leaf.id] += 1
-            leaf.trail = start
+            leaf.history.ended[leaf.id] += 1
+            leaf.history = start
 
-    def note_in_timeline(self, kind: EventKind, site: Site, optimizer: int | None = None) -> None:
+    def note_in_timeline(self, kind: EventKind, site: CallSite, optimizer: int | None = None) -> None:
         timeline = self._session.record.timeline
         entry = self._session.clock.iteration, kind, site, optimizer
         if entry != self._latest and len(timeline) < LONGEST_TIMELINE:
@@ -71,11 +71,11 @@ class Histories:
     def so_far(self) -> list[History]:
         counts = {trail: trail.ended.copy() for trail in self._trails}
         for leaf in self.leaves:
-            if leaf.trail is not self.start:
-                counts[leaf.trail][leaf.id] += 1
+            if leaf.history is not self.start:
+                counts[leaf.history][leaf.id] += 1
         return [History(trail.events, dict(count), trail.iteration) for trail, count in counts.items() if count]
 
-    def _extend(self, trail: Trail, event: Event) -> Trail:
+    def _extend(self, trail: HistoryNode, event: Event) -> HistoryNode:
         events = trail.events
         updates = [index for index, old in enumerate(events) if old.kind in _UPDATES]
         repeat = event in (events[updates[-1] :] if updates else events)
@@ -85,7 +85,7 @@ class Histories:
         if repeat or (full and event.kind != "clear"):
             following = trail
         else:
-            following = Trail((*events, event), self._session.clock.iteration)
+            following = HistoryNode((*events, event), self._session.clock.iteration)
             self._trails.append(following)
         trail.onward[event.kind, event.stack, event.optimizer] = following
         return following

@@ -13,13 +13,13 @@ from torch.nn import Parameter
 
 from gradscope.capture.leaves.naming import Place, is_evaluating
 from gradscope.capture.leaves.values import Value
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.stacks.variables import names_of
 from gradscope.capture.torchapi import internals
 from gradscope.record import training
 
 if TYPE_CHECKING:
-    from gradscope.capture.leaves.histories import Trail
+    from gradscope.capture.leaves.histories import HistoryNode
     from gradscope.capture.session import Session
 
 PLAIN_LEAVES_PER_SITE = 64
@@ -27,20 +27,20 @@ SEARCHED_SIBLINGS = 64
 
 
 class Leaf:
-    def __init__(self, index: int, facts: training.Parameter, value: Value, trail: Trail) -> None:
+    def __init__(self, index: int, facts: training.Parameter, value: Value, trail: HistoryNode) -> None:
         self.id = index
         self.facts = facts
         self.value = value
-        self.trail = trail  # what has happened to its gradient since the last clearing
+        self.history = trail  # what has happened to its gradient since the last clearing
         self.fingerprint: object = None
         self.has_plain_gradients = False  # their values can be read as they are
         self.updated = 0  # when the weight was last written to
         self.zeroed = False  # `.grad` was cleared in place and not filled since
-        self.lineage = self.generation = 0
+        self.grad_tensor_serial = self.overwrite_count = 0
         self.sharers: set[Leaf] = set()  # all the leaves with the same `.grad` tensor, when there are several
         self.takes: dict[int, int] = {}  # how often each stack fetched the present `.grad` tensor
         self.retaken: set[int] = set()  # the stacks that did since it was last overwritten
-        self.overwritten: Site | None = None
+        self.overwritten: CallSite | None = None
         self.references = (0, 0)  # to that tensor, at its first and at its latest clearing in place
 
 
@@ -72,7 +72,7 @@ class Leaves:
         elif place.model != leaf.facts.model and not place.provisional:
             leaf.facts.other_name = place.name
 
-    def note_use(self, tensor: Tensor, site: Site) -> None:
+    def note_use(self, tensor: Tensor, site: CallSite) -> None:
         leaf = self.of(tensor)
         leaf.value.used, facts = True, leaf.facts
         if facts.used is not None:
@@ -159,9 +159,9 @@ class Leaves:
         if isinstance(data, Tensor) and site.direct:
             with internals.unobserved():
                 if data.requires_grad:
-                    value.marks = session.marks.cut("parameter", "nn.Parameter", site, [data])
+                    value.cuts = session.cuts.cut("parameter", "nn.Parameter", site, [data])
                 elif source := session.values.get(data):
-                    value.marks = source.marks
+                    value.cuts = source.cuts
 
 
 def _vacant(siblings: deque[Leaf]) -> Leaf | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 
 if TYPE_CHECKING:
@@ -26,17 +26,17 @@ def bits(marks: int) -> Iterator[int]:
 class Value:
     # No callback on the reference: a Ctrl-C that arrives inside one is lost.
     ref: Callable[[], Tensor | None]
-    site: Site | None = None  # where it was made, or became a leaf
+    site: CallSite | None = None  # where it was made, or became a leaf
     order = 0
-    marks = 0  # one bit for each of `Record.marks` that it derives from
+    cuts = 0  # one bit for each of `Record.cuts` that it derives from
     leaf: Leaf | None = None  # that it is
     used = False  # a graph has been built on it
     base: Value | None = None  # that it shares memory with
     weight_of: Leaf | None = None  # the leaf that it shares memory with
     unversioned = False  # writes through it escape the version check, as with `.data`
     gradient_of: Leaf | None = None
-    lineage = 0  # which of that leaf's successive `.grad` tensors it is, or is an alias of
-    generation: int | None = None  # of an alias: how often that tensor had been overwritten when it was taken
+    grad_tensor_serial = 0  # which of that leaf's successive `.grad` tensors it is, or is an alias of
+    overwrite_count: int | None = None  # of an alias: how often that tensor had been overwritten when it was taken
 
     def tensor(self) -> Tensor | None:
         tensor = self.ref()
@@ -44,8 +44,8 @@ class Value:
 
 
 class Values:
-    def __init__(self, familiar: set[int]) -> None:
-        self._familiar = familiar
+    def __init__(self, seen_tensor_ids: set[int]) -> None:
+        self._seen_tensor_ids = seen_tensor_ids
         self.by_id: dict[int, Value] = {}
         self._sweep_at = 4096
 
@@ -54,7 +54,7 @@ class Values:
         return value if value is not None and value.ref() is tensor else None
 
     def of(self, tensor: Tensor) -> Value:
-        self._familiar.discard(id(tensor))
+        self._seen_tensor_ids.discard(id(tensor))
         value = self.by_id.get(id(tensor))
         if value is None or value.ref() is not tensor:
             if len(self.by_id) > self._sweep_at:

@@ -14,6 +14,7 @@ from gradscope.capture.stacks.usercode import UserCode, frames_from
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import MODULE_CALL
 from gradscope.process.tracebacks import DETOUR, RELAY_NAME, is_own
+from gradscope.record.gaps import Gap
 from gradscope.record.places import Context, Span, Stack, StackId
 
 MOST_SITES = 50_000
@@ -37,7 +38,7 @@ _CONTEXTS: dict[tuple[str, str | None], Context] = {
 }
 
 
-class Site:
+class CallSite:
     """One call stack, with counts of the nodes that it made."""
 
     def __init__(self, stack_id: StackId, stack: Stack, sources: dict[str, str]) -> None:
@@ -52,32 +53,32 @@ class Site:
         self.check_at = 0  # the value of `made` at which growth looks at this site again
         self.bytes_per_node = 0
         # Each node's stamp refers to one of these, so that reference counts give live nodes at no cost.
-        self.intact, self.spent = object(), object()
-        self._unheld = sys.getrefcount(self.intact)
+        self.with_saved, self.freed = object(), object()
+        self._unheld = sys.getrefcount(self.with_saved)
 
-    def intact_nodes(self) -> int:
-        return sys.getrefcount(self.intact) - self._unheld
+    def nodes_with_saved(self) -> int:
+        return sys.getrefcount(self.with_saved) - self._unheld
 
-    def spent_nodes(self) -> int:
-        return sys.getrefcount(self.spent) - self._unheld
+    def freed_nodes(self) -> int:
+        return sys.getrefcount(self.freed) - self._unheld
 
     def live_nodes(self) -> int:
-        return self.intact_nodes() + self.spent_nodes()
+        return self.nodes_with_saved() + self.freed_nodes()
 
 
-class Sites:
-    def __init__(self, user: UserCode, name_module: Callable[[Any, FrameType], str], limits: list[str]) -> None:
+class CallSites:
+    def __init__(self, user: UserCode, name_module: Callable[[Any, FrameType], str], limits: list[Gap]) -> None:
         self._user = user
         self._name_module = name_module
         self._limits = limits
         self._stack_ids: dict[Stack, StackId] = {}
-        self._by_positions: dict[object, Site] = {}
+        self._by_positions: dict[object, CallSite] = {}
         self._codes: dict[int, tuple[CodeType, list[Any]]] = {}  # held, so that their ids stay theirs
         self._relay_scopes: dict[str, dict[str, Any]] = {}
-        self._adopted: dict[Site, Site] = {}
+        self._adopted: dict[CallSite, CallSite] = {}
         self.calls = CallTree()
         self.stacks: list[Stack] = []
-        self.unknown = Site(self.intern(Stack()), Stack(), user.sources)
+        self.unknown = CallSite(self.intern(Stack()), Stack(), user.sources)
 
     def intern(self, stack: Stack) -> StackId:
         found = self._stack_ids.setdefault(stack, len(self.stacks))
@@ -85,23 +86,23 @@ class Sites:
             self.stacks.append(stack)
         return found
 
-    def locate(self, frame: FrameType | None) -> Site:
+    def locate(self, frame: FrameType | None) -> CallSite:
         if frame is None:
             return self.unknown
         call: Any = frame.f_trace
         if type(call) is not Call or call.root is not self.calls.root:
             call = self.calls.enter(frame)
-        site: Site | None = call.sites.get(frame.f_lasti)
+        site: CallSite | None = call.sites.get(frame.f_lasti)
         if site is None:
             site = call.sites[frame.f_lasti] = self._describe(frame, call.module and call.module())
         return site
 
-    def adopt(self, old: Site) -> Site:
+    def adopt(self, old: CallSite) -> CallSite:
         """This trace's twin of an earlier trace's site."""
         if old not in self._adopted:
             for span in old.stack.frames:
                 self._user.sources.setdefault(span.file, old.sources.get(span.file, ""))
-            self._adopted[old] = Site(self.intern(old.stack), old.stack, self._user.sources)
+            self._adopted[old] = CallSite(self.intern(old.stack), old.stack, self._user.sources)
         return self._adopted[old]
 
     def of_positions(self, frames: list[tuple[FrameType, int]]) -> StackId:
@@ -109,20 +110,21 @@ class Sites:
         spans = [self._span(frame, offset) for frame, offset in frames if self._user.owns(frame)]
         return self.intern(Stack(tuple(spans)))
 
-    def _describe(self, start: FrameType, module: Any) -> Site:
+    def _describe(self, start: FrameType, module: Any) -> CallSite:
         frames = _without_detours(frames_from(start))
         path = [(id(frame.f_code), self._position(frame, frame.f_lasti), frame.f_lasti) for frame in frames[::-1]]
         if len(self._by_positions) >= MOST_SITES:
             # Recursion makes stacks without end: from here on the innermost frames stand for the whole.
             message = f"more than {MOST_SITES:,} call stacks: later ones keep only their innermost frames"
-            self._limits += [message] * (message not in self._limits)
+            if (gap := Gap("call-stacks", message=message)) not in self._limits:
+                self._limits.append(gap)
             frames, path = frames[:6], path[-6:]
         name = "" if module is None else self._name_module(module, start)
         key = (name, *((code, position) for code, position, _ in path))
         site = self._by_positions.get(key)
         if site is None:
             stack = self._stack(frames, name)
-            site = self._by_positions[key] = Site(self.intern(stack), stack, self._user.sources)
+            site = self._by_positions[key] = CallSite(self.intern(stack), stack, self._user.sources)
             site.path = path
             site.relay = _relay_from(frames[0], self._relay_scopes) if frames else _relay
             site.checkpoint = self._split_at_checkpoint(frames, name) if "checkpoint" in stack.within else None

@@ -1,4 +1,4 @@
-"""Marks the places where history is dropped. A set of marks is an int with one bit for each."""
+"""Cuts the places where history is dropped. A set of marks is an int with one bit for each."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from gradscope.capture.core.stamps import stamp_of
 from gradscope.capture.graphs.snapshots import graph_of
 from gradscope.capture.leaves.naming import is_evaluating
 from gradscope.capture.leaves.values import bits
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.walk import leaves_under, walk
-from gradscope.record.facts import Mark, MarkKind
+from gradscope.record.facts import Cut, CutKind
 
 if TYPE_CHECKING:
     from gradscope.capture.session import Session
@@ -24,32 +24,32 @@ SOURCE_SEARCH_NODES = 20_000
 MOST_PICTURES, PICTURE_NODES = 12, 200
 
 
-class Marks:
+class Cuts:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._marks = session.record.marks
+        self._marks = session.record.cuts
         self._ids: dict[tuple[str, int], int] = {}
         self._pictures = 0
         self.computed = 0  # the marks of cuts that took a computed value, and not a leaf's or a gradient's
         self._kin: dict[int, set[int]] = {}  # by mark: when the values that it last cut were made
 
-    def occur(self, kind: MarkKind, op: str, site: Site) -> int:
+    def occur(self, kind: CutKind, op: str, site: CallSite) -> int:
         """The id of a mark that has just happened; -1 when there is no room for it."""
         index = self._ids.get((kind, site.id))
         if index is None:
             if len(self._marks) >= MOST_MARKS:
                 self._session.limit(
-                    f"history was dropped at more than {MOST_MARKS:,} places: later ones are not followed"
+                    "cuts", f"history was dropped at more than {MOST_MARKS:,} places: later ones are not followed"
                 )
                 return -1
             index = self._ids[kind, site.id] = len(self._marks)
-            self._marks.append(Mark(kind, op, site.id))
+            self._marks.append(Cut(kind, op, site.id))
         mark, clock = self._marks[index], self._session.clock
         mark.order, mark.iteration = clock.order, clock.iteration
         mark.count += 1
         return index
 
-    def cut(self, kind: MarkKind, op: str, site: Site, tensors: list[Tensor]) -> int:
+    def cut(self, kind: CutKind, op: str, site: CallSite, tensors: list[Tensor]) -> int:
         """Note that values were taken from these tensors without their history, and give the mark's bit."""
         index = self.occur(kind, op, site)
         if index < 0:
@@ -64,7 +64,7 @@ class Marks:
             mark.switch = switch.id if switch else None
         return 1 << index
 
-    def go_on(self, head: int, op: str, site: Site, weights: list[Tensor]) -> int:
+    def go_on(self, head: int, op: str, site: CallSite, weights: list[Tensor]) -> int:
         """With grad mode off, a further layer joins a value that is already cut. A deep model must not use up marks."""
         has_room = len(self._marks) < MOST_MARKS // 2 or ("grad-mode", site.id) in self._ids
         index = self.occur("grad-mode", op, site) if has_room else head
@@ -94,7 +94,7 @@ class Marks:
         if mark.count in SOURCE_SEARCHES:
             mark.sources.update(leaves.of(leaf).id for leaf in leaves_under(node, SOURCE_SEARCH_NODES))
 
-    def escape(self, op: str, site: Site, tensor: Tensor, carried: int) -> None:
+    def escape(self, op: str, site: CallSite, tensor: Tensor, carried: int) -> None:
         """A value left torch, as a Python number or a NumPy array."""
         if tensor.requires_grad:
             self.cut("escape", op, site, [tensor])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from gradscope.capture.stacks.sites import Site
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi.internals import storage_of, version_of
 from gradscope.record.facts import Write
 
@@ -25,7 +25,7 @@ class Logged(NamedTuple):
     order: int
     version: int
     op: str
-    site: Site
+    site: CallSite
     iteration: int
     optimizer: int | None
     unversioned: bool
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     """An optimizer's writes to all its parameters, which are told apart only when they are asked for."""
 
     order: int
-    site: Site
+    site: CallSite
     iteration: int
     optimizer: int
     versions: dict[int, tuple[int | None, int]]  # by storage: before, where that is known, and after
@@ -61,7 +61,7 @@ class Writes:
         self.last_unversioned = 0
 
     def by_operation(
-        self, op: str, site: Site, targets: list[Tensor], unversioned: bool = False, made: int = 0
+        self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool = False, made: int = 0
     ) -> None:
         session, clock = self._session, self._session.clock
         optimizer = session.thread.stepping
@@ -77,7 +77,7 @@ class Writes:
         if len(self._unfiled) > MOST_UNFILED:
             self._file()
 
-    def by_step(self, site: Site, optimizer: int, targets: list[Tensor], earlier: Sequence[int | None]) -> None:
+    def by_step(self, site: CallSite, optimizer: int, targets: list[Tensor], earlier: Sequence[int | None]) -> None:
         """`earlier` has the targets' versions before the step."""
         clock = self._session.clock
         versions = list(map(version_of, targets))

@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from gradscope.record.gaps import Gap
+
 
 class Patches:
-    def __init__(self, limits: list[str]) -> None:
+    def __init__(self, limits: list[Gap]) -> None:
         self._limits = limits
         self._undo: list[Callable[[], object]] = []
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any], loss: str) -> bool:
         """Replace `owner.name` with `wrapper(original)`. Where it is missing, record the `loss` and go on."""
         if not hasattr(owner, name):
-            self._limits.append(f"this torch has no `{name}`, so {loss}")
+            self._limits.append(
+                Gap(
+                    "backward-calls" if "backward calls" in loss else "torch-feature",
+                    message=f"this torch has no `{name}`, so {loss}",
+                )
+            )
             return False
         stored = vars(owner).get(name)
         setattr(owner, name, wrapper(getattr(owner, name)))

@@ -48,7 +48,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
             "run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
             if "attention" in op
             else "write it with elementary operations, which can be differentiated any number of times",
-            story=evidence.story(failure.backward, Highlight(failure.node, "failing", failure.error)),
+            excerpt=evidence.excerpt(failure.backward, Highlight(failure.node, "failing", failure.error)),
         )
     op = graphs.spoken(node.op)
     forward = evidence.site(node.stack, "the node that failed was made here", "made")
@@ -65,7 +65,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         "torch has no derivative for this: use another operation, or detach the argument that needs none"
         if "not implemented" in failure.message
         else "gradscope has no rule for this error; look at the operands of the marked line",
-        story=evidence.story(failure.backward, Highlight(failure.node, "failing", failure.error)),
+        excerpt=evidence.excerpt(failure.backward, Highlight(failure.node, "failing", failure.error)),
     )
 
 

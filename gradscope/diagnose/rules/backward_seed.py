@@ -100,7 +100,7 @@ def _not_a_scalar(evidence: Evidence, failure: Failure, root: TensorFacts) -> Fi
         some(needed if cause else None),
         gather(name, evidence.names_at(stack)[::-1][:4], evidence.flow(stack).names()),
         advice,
-        story=evidence.story(failure.backward, Highlight(origin, "origin", f"shape {shape}"))
+        excerpt=evidence.excerpt(failure.backward, Highlight(origin, "origin", f"shape {shape}"))
         if origin is not None
         else None,
     )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradscope.diagnose import cuts, terms
-from gradscope.diagnose.cuts import Cut
+from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import first_sentence, listed, shape_text, verb
-from gradscope.diagnose.starvation import cuts_before, starved
-from gradscope.findings import Aside, Finding, Highlight, Severity, Site
+from gradscope.diagnose.starvation import cuts_before, without_gradient
+from gradscope.findings import Annotation, Finding, Highlight, Severity, Site
 from gradscope.record.facts import Failure, Segment
 from gradscope.record.graph import Backward, ParameterId
 
@@ -35,7 +35,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         title = "a reentrant checkpoint works only with a plain .backward(), not with autograd.grad or inputs="
         return _finding(evidence, reentrant[0], "error", title, "checkpointed here", [], failure.backward)
     roots = (one for one in failure.operands if not one.requires_grad)
-    cut = cuts.likeliest(evidence, [cut for root in roots for cut in cuts.observed(evidence, root.marks)])
+    cut = cuts.likeliest(evidence, [cut for root in roots for cut in cuts.observed(evidence, root.cuts)])
     if cut is not None and cuts.is_reentrant(evidence, cut):
         return _cut_off(evidence, cut, failure.backward, cut.sources, "error")
     return None
@@ -60,7 +60,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             yield _finding(
                 evidence, segment, "error", title, label, evidence.owners(skipped), call, advice, set(forward)
             )
-    found = list(cuts_before(evidence, starved(evidence)))
+    found = list(cuts_before(evidence, without_gradient(evidence)))
     found += (
         [(cut, call, cut.sources) for cut, call, _ in terms.dead_terms(evidence)] if evidence.record.segments else []
     )
@@ -70,7 +70,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _cut_off(
-    evidence: Evidence, cut: Cut, call: Backward, parameters: set[ParameterId], severity: Severity
+    evidence: Evidence, cut: CutPath, call: Backward, parameters: set[ParameterId], severity: Severity
 ) -> Finding | None:
     frames = evidence.stack(cut.mark.stack).frames
     around = (one for one in evidence.record.segments if one.reentrant)
@@ -108,9 +108,9 @@ def _finding(
         help=advice,
         parameters=tuple(sorted(parameters or ())),
         remedy="non-reentrant" if advice == _NOT_REENTRANT else "bind-late-variable",
-        story=evidence.story(
+        excerpt=evidence.excerpt(
             call,
-            Aside(
+            Annotation(
                 "cut", "checkpoint", evidence.span(segment.call), _entry(evidence, segment, call), ", ".join(owners[:3])
             ),
         ),
@@ -123,7 +123,7 @@ def _entry(evidence: Evidence, segment: Segment, call: Backward | None) -> int |
     found = [
         (node.order, index)
         for index, node in enumerate(graph.nodes if graph else ())
-        for stack in (node.stack, *(evidence.record.marks[mark].stack for mark in node.marks))
+        for stack in (node.stack, *(evidence.record.cuts[mark].stack for mark in node.cuts))
         if node.order and evidence.stack(stack).frames[: len(frames)] == frames
     ]
     return min(found)[1] if found else None
@@ -151,9 +151,9 @@ def _recomputed_differently(evidence: Evidence, failure: Failure) -> Finding:
         "make it a pure function of its arguments: decide branches,"
         " sizes and Python or NumPy random draws outside it, and change no state that it reads before backward",
         (f"torch says: {first_sentence(failure.message.removeprefix('torch.utils.checkpoint: '))}",),
-        story=None
+        excerpt=None
         if failure.node is None
-        else evidence.story(failure.backward, Highlight(failure.node, "failing", "recomputed differently")),
+        else evidence.excerpt(failure.backward, Highlight(failure.node, "failing", "recomputed differently")),
     )
 
 

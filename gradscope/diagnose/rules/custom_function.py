@@ -38,9 +38,9 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         ),
         gather(function.name, names),
         advice,
-        story=None
+        excerpt=None
         if failure.node is None
-        else evidence.story(failure.backward, Highlight(failure.node, "failing", function.name)),
+        else evidence.excerpt(failure.backward, Highlight(failure.node, "failing", function.name)),
     )
 
 

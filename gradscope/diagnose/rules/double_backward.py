@@ -6,7 +6,7 @@ from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named
 from gradscope.diagnose.rules.stale_graph import runs_in_loop_of
-from gradscope.findings import Finding, Highlight, Story
+from gradscope.findings import Finding, GraphExcerpt, Highlight
 from gradscope.quantities import counted
 from gradscope.record.facts import CallSummary, Failure
 from gradscope.record.places import StackId
@@ -47,7 +47,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     own = {one for one in own if not stepped & set(evidence.record.parameters[one].optimizers)}
     cause, notes = freed, []
 
-    marks = (evidence.record.marks[mark] for node in graph.nodes for mark in node.marks)
+    marks = (evidence.record.cuts[mark] for node in graph.nodes for mark in node.cuts)
     if not again and any(mark.kind == "gradient" and mark.stack == first.first.stack for mark in marks):
         remedy, advice = "create-graph", "pass create_graph=True to this call, since its result is part of the loss"
         notes.append("retain_graph=True alone would stop the error, and leave that part of the loss with no gradient")
@@ -101,7 +101,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         tuple(notes),
         parameters=tuple(sorted(behind)) if remedy == "detach-shared" else (),
         remedy=remedy,
-        story=Story(graph, failure.iteration, boxed, highlights),
+        excerpt=GraphExcerpt(graph, failure.iteration, boxed, highlights),
     )
 
 

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from gradscope.diagnose import graphs, terms
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, shape_text, verb
-from gradscope.diagnose.starvation import starved
+from gradscope.diagnose.starvation import without_gradient
 from gradscope.findings import Finding, Highlight
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.places import Span
@@ -43,7 +43,7 @@ def _through_steps(evidence: Evidence, call: Backward, graph: Graph) -> Iterator
         behind = {
             one for one in graphs.parameters_in(graph, graphs.upstream(graph, [index])) if evidence.is_trained(one)
         }
-        cut_off = {one for one in behind - fed if not evidence.record.parameters[one].had_slope}
+        cut_off = {one for one in behind - fed if not evidence.record.parameters[one].had_nonzero_grad}
         if not (cut_off or (behind and index in in_dead_terms)):
             continue
         node, owners = graph.nodes[index], evidence.owners(cut_off)
@@ -63,7 +63,7 @@ def _through_steps(evidence: Evidence, call: Backward, graph: Graph) -> Iterator
             or f"use a straight-through estimator, `x + (x.{op}() - x).detach()`, or a smooth stand-in",
             iteration=call.iteration,
             parameters=tuple(sorted(cut_off)),
-            story=evidence.story(call, Highlight(index, "flat", "derivative is zero")),
+            excerpt=evidence.excerpt(call, Highlight(index, "flat", "derivative is zero")),
         )
 
 
@@ -74,7 +74,7 @@ def _through_softmax(evidence: Evidence, call: Backward, graph: Graph) -> Iterat
         return
     parameters, node = evidence.record.parameters, graph.nodes[index]
     trained = set(filter(evidence.is_trained, graphs.parameters_in(graph, range(len(graph.nodes)))))
-    if not trained or any(parameters[one].had_slope or parameters[one].last_norm is None for one in trained):
+    if not trained or any(parameters[one].had_nonzero_grad or parameters[one].last_norm is None for one in trained):
         return
     if max(parameters[one].gradients for one in trained) < 3:  # a warm-up may begin with a weight of zero
         return
@@ -88,14 +88,14 @@ def _through_softmax(evidence: Evidence, call: Backward, graph: Graph) -> Iterat
         help="take it along the dimension of the classes; for a single output use a sigmoid, or BCEWithLogitsLoss",
         iteration=call.iteration,
         parameters=tuple(sorted(trained)),
-        story=evidence.story(call, Highlight(index, "flat", "derivative is zero")),
+        excerpt=evidence.excerpt(call, Highlight(index, "flat", "derivative is zero")),
     )
 
 
 def _through_functions(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Finding]:
     """Weights that are in the graph get no gradient at all, and each way to them runs through the user's Function."""
     in_graph = graphs.parameters_in(graph, range(len(graph.nodes)))
-    if not (unfed := starved(evidence) & in_graph) or call.kind != "backward":
+    if not (unfed := without_gradient(evidence) & in_graph) or call.kind != "backward":
         return
     trees = {file: evidence.source.tree(file) for file in evidence.source.files()}
     methods = {
@@ -121,7 +121,7 @@ def _through_functions(evidence: Evidence, call: Backward, graph: Graph) -> Iter
                 "return a gradient for each argument of forward that should learn",
                 iteration=call.iteration,
                 parameters=tuple(sorted(cut_off)),
-                story=evidence.story(call, Highlight(min(nodes), "flat", "returns None")),
+                excerpt=evidence.excerpt(call, Highlight(min(nodes), "flat", "returns None")),
             )
 
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from gradscope.diagnose import cuts
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed
-from gradscope.diagnose.starvation import starved
+from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.uses import any_use
 from gradscope.findings import Finding, Severity
 from gradscope.record.facts import CallSummary
@@ -33,14 +33,16 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     for call in evidence.record.calls:
         if call.first.kind == "backward" and (finding := _wasted(evidence, call)):
             yield finding
-    if not (evidence.record.calls or evidence.record.limits) and (finding := _no_backward(evidence)):
+    if not (evidence.record.calls or evidence.record.has_gap("backward-calls", "compiled-region")) and (
+        finding := _no_backward(evidence)
+    ):
         yield finding
 
 
 def _no_backward(evidence: Evidence) -> Finding | None:
     """A loop builds graphs and steps, and nothing in the whole run computes a gradient."""
     record, source = evidence.record, evidence.source
-    idle = {one for one in starved(evidence) if record.parameters[one].used is not None}
+    idle = {one for one in without_gradient(evidence) if record.parameters[one].used is not None}
     uses = {record.parameters[one].used for one in idle}
     running = [loop for use in uses for _, loop in source.loops(evidence.stack(use).frames)]
     for index, optimizer in enumerate(record.optimizers):
@@ -234,8 +236,8 @@ def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
     if any(wasted[one] < WASTED_SHARE * (wasted[one] + count) for one, count in used.items()):
         return None
     index = record.parameters[min(held)].optimizers[0]
-    unfed = {one for one in starved(evidence) if index not in record.parameters[one].optimizers}
-    if any(cut.sources & unfed for cut in cuts.observed(evidence, call.marks)):
+    unfed = {one for one in without_gradient(evidence) if index not in record.parameters[one].optimizers}
+    if any(cut.sources & unfed for cut in cuts.observed(evidence, call.cuts)):
         return None  # the call is meant for weights that are cut off from it, which has its own finding
     optimizer, name, clear = record.optimizers[index], evidence.optimizer_name(index), clearings.most_common(1)[0][0]
     lost = max(wasted.values())

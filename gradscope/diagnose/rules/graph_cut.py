@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradscope.diagnose import cuts, terms
-from gradscope.diagnose.cuts import Cut
+from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.rules import flat_paths
-from gradscope.diagnose.starvation import cuts_before, starved
-from gradscope.findings import Aside, Finding, Severity, Site, Story
+from gradscope.diagnose.starvation import cuts_before, without_gradient
+from gradscope.findings import Annotation, Finding, GraphExcerpt, Severity, Site
 from gradscope.record.facts import Failure, TensorFacts
 from gradscope.record.graph import Backward
 
@@ -33,7 +33,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     name = evidence.tensor_name(root, failure.stack)
     what = named(name, "the loss")
     needed = evidence.site(failure.stack, f"{what} has no history here", "needed")
-    observed = cuts.observed(evidence, root.marks)
+    observed = cuts.observed(evidence, root.cuts)
     if update := _update_by_hand(evidence, observed, failure):
         return _replaced_by_update(evidence, update, what, needed)
     cut = cuts.likeliest(evidence, observed + cuts.inferred(evidence, failure.stack))
@@ -51,7 +51,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         account.advice,
         (*account.notes, _WRONG_FIX),
         remedy=account.remedy,
-        story=_until_the_cut(evidence, cut, account.aside),
+        excerpt=_until_the_cut(evidence, cut, account.aside),
     )
 
 
@@ -71,14 +71,14 @@ def _not_a_tensor(evidence: Evidence, failure: Failure) -> Finding | None:
         account.advice,
         account.notes,
         remedy=account.remedy,
-        story=_until_the_cut(evidence, cut, account.aside),
+        excerpt=_until_the_cut(evidence, cut, account.aside),
     )
 
 
-def _update_by_hand(evidence: Evidence, observed: list[Cut], failure: Failure) -> Cut | None:
+def _update_by_hand(evidence: Evidence, observed: list[CutPath], failure: Failure) -> CutPath | None:
     """The loss is computed from its own earlier gradient, and from a cut copy of what that gradient was taken of."""
     behind = (evidence.record.graphs[cut.mark.graph] for cut in observed if cut.mark.graph is not None)
-    earlier = cuts.observed(evidence, {mark for graph in behind for node in graph.nodes for mark in node.marks})
+    earlier = cuts.observed(evidence, {mark for graph in behind for node in graph.nodes for mark in node.cuts})
     own = next(
         (cut for cut in observed + earlier if (cut.mark.kind, cut.mark.stack) == ("gradient", failure.stack)), None
     )
@@ -88,7 +88,7 @@ def _update_by_hand(evidence: Evidence, observed: list[Cut], failure: Failure) -
     return min(updates, key=lambda cut: cut.mark.order, default=None)
 
 
-def _replaced_by_update(evidence: Evidence, cut: Cut, what: str, needed: Site | None) -> Finding:
+def _replaced_by_update(evidence: Evidence, cut: CutPath, what: str, needed: Site | None) -> Finding:
     name = evidence.owners(cut.sources)[0]
     return Finding(
         "graph-cut",
@@ -103,17 +103,19 @@ def _replaced_by_update(evidence: Evidence, cut: Cut, what: str, needed: Site | 
     )
 
 
-def _until_the_cut(evidence: Evidence, cut: Cut, aside: Aside) -> Story | None:
+def _until_the_cut(evidence: Evidence, cut: CutPath, aside: Annotation) -> GraphExcerpt | None:
     """The loss has no graph, so the picture is of the one that it lost."""
     if cut.mark.graph is None:
         return None
     graph = evidence.record.graphs[cut.mark.graph]
-    return Story(graph, cut.mark.iteration, asides=(replace(aside, kind="end", node=graph.roots[0], source=""),))
+    return GraphExcerpt(
+        graph, cut.mark.iteration, annotations=(replace(aside, kind="end", node=graph.roots[0], source=""),)
+    )
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
     told = set()
-    for cut, call, parameters in cuts_before(evidence, starved(evidence)):
+    for cut, call, parameters in cuts_before(evidence, without_gradient(evidence)):
         if not cuts.is_reentrant(evidence, cut):
             told.add(id(cut.mark))
             owners = evidence.owners(parameters)
@@ -143,7 +145,7 @@ def _all_frozen(evidence: Evidence) -> Finding | None:
     if not (record.calls and held and idle) or any(record.parameters[one].trainable for one in held):
         return None
     owners, name = evidence.owners(held), evidence.optimizer_name(stepping[0])
-    frozen = next((mark.stack for mark in record.marks if mark.kind == "frozen" and mark.sources & held), None)
+    frozen = next((mark.stack for mark in record.cuts if mark.kind == "frozen" and mark.sources & held), None)
     cause = evidence.site(frozen, f"{listed(owners)} frozen here", "cut")
     stepped = evidence.site(record.optimizers[stepping[0]].stepped, "this step has no gradient to apply", "stepped")
     return Finding(
@@ -158,11 +160,13 @@ def _all_frozen(evidence: Evidence) -> Finding | None:
     )
 
 
-def _silent(evidence: Evidence, cut: Cut, call: Backward, node: int | None, title: str, severity: Severity) -> Finding:
+def _silent(
+    evidence: Evidence, cut: CutPath, call: Backward, node: int | None, title: str, severity: Severity
+) -> Finding:
     graph = evidence.graph(call)
     if graph and node is None:
-        mark = next(index for index, one in enumerate(evidence.record.marks) if one is cut.mark)
-        entries = [index for index, one in enumerate(graph.nodes) if mark in one.marks]
+        mark = next(index for index, one in enumerate(evidence.record.cuts) if one is cut.mark)
+        entries = [index for index, one in enumerate(graph.nodes) if mark in one.cuts]
         node = min(entries, key=lambda index: graph.nodes[index].order, default=None)
     account = cuts.account_of(evidence, cut, node)
     stack = graph.nodes[node].stack if graph and node is not None else None
@@ -181,7 +185,7 @@ def _silent(evidence: Evidence, cut: Cut, call: Backward, node: int | None, titl
         count=cut.mark.count,
         iteration=call.iteration,
         remedy=account.remedy,
-        story=evidence.story(call, account.aside),
+        excerpt=evidence.excerpt(call, account.aside),
     )
 
 
@@ -218,7 +222,7 @@ def _input_without_grad(evidence: Evidence, failure: Failure) -> Finding | None:
     if tensor is None:
         return None
     name = evidence.tensor_name(tensor, failure.stack)
-    cut = cuts.likeliest(evidence, cuts.observed(evidence, tensor.marks))
+    cut = cuts.likeliest(evidence, cuts.observed(evidence, tensor.cuts))
     asked = evidence.site(failure.stack, "its gradient is asked for here", "needed")
     frozen = cut is not None and cut.mark.kind == "frozen"
     made = cut.mark.stack if cut and frozen else tensor.made

@@ -20,12 +20,12 @@ def in_optimizers(evidence: Evidence) -> Iterator[Finding]:
     """An optimizer of the user's own computes with the weights, and never writes to them."""
     record = evidence.record
     for index, optimizer in enumerate(record.optimizers):
-        held = {at for at, one in enumerate(record.parameters) if index in one.optimizers and one.had_slope}
+        held = {at for at, one in enumerate(record.parameters) if index in one.optimizers and one.had_nonzero_grad}
         if optimizer.steps < STEPS_TO_MOVE or any(
             record.parameters[at].moved or record.parameters[at].instances > 1 for at in held
         ):
             continue
-        inside = (mark for mark in record.marks if "optimizer" in evidence.stack(mark.stack).within)
+        inside = (mark for mark in record.cuts if "optimizer" in evidence.stack(mark.stack).within)
         mark = next((one for one in inside if one.sources & held and not evidence.stack(one.stack).library), None)
         if mark is not None:
             name, owners = evidence.optimizer_name(index), evidence.owners(held)

@@ -9,7 +9,7 @@ from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import named
 from gradscope.diagnose.rules.illegal_inplace import out_of_place
-from gradscope.findings import Aside, Finding, Highlight
+from gradscope.findings import Annotation, Finding, Highlight
 from gradscope.record.facts import CompiledOp, Failure, Overwrite, Write
 from gradscope.record.graph import Backward
 
@@ -84,10 +84,10 @@ def _tell(evidence: Evidence, call: Backward, index: int, overwrite: Overwrite) 
         advice,
         tuple(notes),
         remedy=remedy,
-        story=evidence.story(
+        excerpt=evidence.excerpt(
             call,
             Highlight(index, "saved", f"saved {name}".strip()),
-            Aside("write", f"overwrites {name}".strip(), evidence.span(stack), index),
+            Annotation("write", f"overwrites {name}".strip(), evidence.span(stack), index),
         ),
     )
 

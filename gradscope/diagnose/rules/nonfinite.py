@@ -105,7 +105,7 @@ def _tell(evidence: Evidence, fact: Nonfinite, graph: Graph, severity: Severity)
         count=1 if fact.applied else fact.count,
         iteration=iteration,
         parameters=fact.parameters if severity != "note" else (),
-        story=evidence.story(fact.backward, *highlights),
+        excerpt=evidence.excerpt(fact.backward, *highlights),
     )
 
 
@@ -118,7 +118,7 @@ def _in_forward(evidence: Evidence, fact: Nonfinite, graph: Graph, starts: tuple
         node, operands = graph.nodes[index], fact.operands.get(index, [])
         op, result = graphs.spoken(node.op), results.get(index)
         given = next((one for one in operands if one.source is None and domains.is_bad(one)), None)
-        marks = [evidence.record.marks[mark] for mark in (*(given.marks if given else ()), *node.marks)]
+        marks = [evidence.record.cuts[mark] for mark in (*(given.cuts if given else ()), *node.cuts)]
         if mark := next((one for one in marks if one.kind == "nonfinite"), None):
             op = {"truediv": "div", "rdiv": "div", "itruediv": "div"}.get(mark.op.strip("_"), mark.op.strip("_"))
             return Birth(

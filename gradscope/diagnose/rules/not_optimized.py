@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.rules import idle_updates
-from gradscope.diagnose.starvation import starved
+from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.uses import any_use
 from gradscope.findings import Finding, Highlight, Severity, Site
 from gradscope.quantities import counted
@@ -63,7 +63,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     yield from list(idle_updates.in_optimizers(evidence)) or idle_updates.in_loops(evidence)
     if not stepping:
         return
-    idle = {one for one in starved(evidence) if not evidence.ran_in_training(one)}
+    idle = {one for one in without_gradient(evidence) if not evidence.ran_in_training(one)}
     groups: dict[Reason, set[ParameterId]] = {}
     for index, one in enumerate(record.parameters):
         unapplied = one.gradients >= min(2, record.iterations) > 0 and not (
@@ -244,7 +244,7 @@ def _tell(evidence: Evidence, reason: Reason, parameters: set[ParameterId], opti
         count=first.gradients,
         parameters=tuple(sorted(parameters | reason.idle)),
         remedy=reason.remedy,
-        story=evidence.story(call, *(Highlight(index, "origin", "in no optimizer") for index in leaves[:6]))
+        excerpt=evidence.excerpt(call, *(Highlight(index, "origin", "in no optimizer") for index in leaves[:6]))
         if leaves
         else None,
     )

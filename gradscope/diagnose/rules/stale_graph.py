@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
 from gradscope.diagnose.phrases import listed, named
-from gradscope.findings import Finding, Highlight, Site, Story
+from gradscope.findings import Finding, GraphExcerpt, Highlight, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import Crossing, Failure
 from gradscope.record.graph import Backward, Graph
@@ -91,7 +91,7 @@ def _older_than_the_trace(evidence: Evidence, failure: Failure, graph: Graph, cu
         gather(evidence.names_at(entered)),
         "make that tensor anew, and detach it if it is carried from one iteration to the next",
         ("run the code that makes it under gradscope too, to learn its name and origin",),
-        story=Story(
+        excerpt=GraphExcerpt(
             graph,
             failure.iteration,
             dict.fromkeys(old, "before tracing"),
@@ -203,7 +203,7 @@ def _tell(evidence: Evidence, call: Backward, graph: Graph, culprit: int, failed
         advice,
         tuple(notes),
         remedy=remedy,
-        story=Story(graph, call.iteration, survivors, tuple(highlights)),
+        excerpt=GraphExcerpt(graph, call.iteration, survivors, tuple(highlights)),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradscope.diagnose import cuts
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, verb
-from gradscope.findings import Aside, Finding
+from gradscope.findings import Annotation, Finding
 from gradscope.record.facts import Failure
 
 _WRONG_FIX = "allow_unused=True would return None and hide this; use it only where an input is idle on purpose"
@@ -25,7 +25,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     asked = evidence.site(failure.stack, f"the gradient of {who} is asked for here", "needed")
 
     behind = leaves | set(tensor.sources)
-    found = cuts.observed(evidence, {mark for node in graph.nodes for mark in node.marks})
+    found = cuts.observed(evidence, {mark for node in graph.nodes for mark in node.cuts})
     found = [cut for cut in found + cuts.inferred(evidence, failure.stack) if cut.sources & behind]
     cut = cuts.likeliest(evidence, [cut for cut in found if cut.mark.kind != "frozen"])
     parameter = evidence.record.parameters[tensor.parameter] if tensor.leaf and tensor.parameter is not None else None
@@ -74,5 +74,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         gather(names[:3], evidence.tensor_names(tensor)[:2], extra),
         advice,
         (*notes, _WRONG_FIX),
-        story=evidence.story(failure.backward, Aside("unused", f"{name}: no path", cause.span if cause else None)),
+        excerpt=evidence.excerpt(
+            failure.backward, Annotation("unused", f"{name}: no path", cause.span if cause else None)
+        ),
     )

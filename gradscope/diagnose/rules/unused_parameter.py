@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, verb
-from gradscope.diagnose.starvation import cuts_before, starved
-from gradscope.findings import Aside, Finding, Severity
+from gradscope.diagnose.starvation import cuts_before, without_gradient
+from gradscope.findings import Annotation, Finding, Severity
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
@@ -35,13 +35,13 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         finding.help,
         ("find_unused_parameters=True is right only where parameters are idle on purpose",),
         parameters=finding.parameters,
-        story=finding.story,
+        excerpt=finding.excerpt,
     )
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
     record = evidence.record
-    idle = starved(evidence) if record.calls else set()
+    idle = without_gradient(evidence) if record.calls else set()
     idle -= {one for _, _, explained in cuts_before(evidence, idle) for one in explained}
     groups: dict[tuple[bool, bool], set[ParameterId]] = {}
     for index in sorted(idle):
@@ -96,7 +96,7 @@ def _tell(evidence: Evidence, parameters: set[ParameterId], severity: Severity) 
             f" {counted(evidence.record.iterations, 'iteration')}",
         ),
         parameters=tuple(sorted(parameters)),
-        story=evidence.story(
-            call, Aside("unused", f"{', '.join(owners[:3])}: not in the loss", cause.span if cause else None)
+        excerpt=evidence.excerpt(
+            call, Annotation("unused", f"{', '.join(owners[:3])}: not in the loss", cause.span if cause else None)
         ),
     )

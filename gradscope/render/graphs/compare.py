@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradscope.record.model import Record
 from gradscope.record.places import StackId
-from gradscope.render.graphs.picture import Group, MarkKind, Picture
+from gradscope.render.graphs.picture import BadgeKind, Group, Picture
 
 _Operations = set[tuple[StackId, str]]
 
@@ -14,7 +14,7 @@ _Operations = set[tuple[StackId, str]]
 def comparison(record: Record, first: tuple[int, Picture], second: tuple[int, Picture]) -> Picture:
     """Join the pictures of two iterations. Operations count as the same when their call stacks are."""
     joined = Picture(f"Iteration {first[0]} and iteration {second[0]}", [], [])
-    sides: tuple[tuple[tuple[int, Picture], tuple[int, Picture], MarkKind], ...] = (
+    sides: tuple[tuple[tuple[int, Picture], tuple[int, Picture], BadgeKind], ...] = (
         (first, second, "gone"),
         (second, first, "new"),
     )
@@ -25,17 +25,17 @@ def comparison(record: Record, first: tuple[int, Picture], second: tuple[int, Pi
         offset = len(joined.boxes)
         for box in picture.boxes:
             own = set(box.tally.operations) if box.tally and not box.survivor else set()
-            marks = box.marks.copy()
+            badges = box.badges.copy()
             if own - rebuilt:
-                marks[kind] = "in part" if own & rebuilt else ""
+                badges[kind] = "in part" if own & rebuilt else ""
             if own & carried:
-                marks["carried"] = f"into iteration {other}"
-            joined.boxes.append(replace(box, marks=marks, groups=(frame, *box.groups)))
+                badges["carried"] = f"into iteration {other}"
+            joined.boxes.append(replace(box, badges=badges, groups=(frame, *box.groups)))
         joined.arrows += [
             replace(arrow, source=arrow.source + offset, target=arrow.target + offset) for arrow in picture.arrows
         ]
         joined.remarks += [remark for remark in picture.remarks if remark not in joined.remarks]
-    if not any(box.survivor or box.marks.keys() - {"root"} for box in joined.boxes):
+    if not any(box.survivor or box.badges.keys() - {"root"} for box in joined.boxes):
         joined.remarks.insert(0, "Nothing is new, gone or carried over.")
     return joined
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import graphviz
 
 from gradscope.quantities import counted
-from gradscope.render.graphs.picture import MARK_STYLES, Arrow, ArrowKind, Box, Group, Picture
+from gradscope.render.graphs.picture import BADGE_STYLES, Arrow, ArrowKind, Box, Group, Picture
 from gradscope.render.wording import printable, shorten
 
 # Fonts of equal widths, so that a picture that was measured on one system fits its boxes on another.
@@ -25,11 +25,11 @@ _ARROWS: dict[ArrowKind, dict[str, str]] = {
     "flow": {},
     "loop": {"style": "dashed", "color": _MUTED},
     "stale": {"color": _RED, "penwidth": "2.4"},
-    "spread": {"color": MARK_STYLES["spread"].colour, "penwidth": "2.4"},
-    "write": {"color": MARK_STYLES["write"].colour, "penwidth": "2.4", "arrowhead": "normalnormal"},
+    "spread": {"color": BADGE_STYLES["spread"].colour, "penwidth": "2.4"},
+    "write": {"color": BADGE_STYLES["write"].colour, "penwidth": "2.4", "arrowhead": "normalnormal"},
     "cut": {"color": _RED, "penwidth": "2", "style": "dashed", "arrowhead": "tee", "arrowsize": "1.3"},
-    "unused": {"color": MARK_STYLES["unused"].colour, "penwidth": "2", "style": "dotted", "arrowhead": "odot"},
-    "holder": {"color": MARK_STYLES["holder"].colour, "penwidth": "2", "dir": "back", "arrowtail": "diamond"},
+    "unused": {"color": BADGE_STYLES["unused"].colour, "penwidth": "2", "style": "dotted", "arrowhead": "odot"},
+    "holder": {"color": BADGE_STYLES["holder"].colour, "penwidth": "2", "dir": "back", "arrowtail": "diamond"},
 }
 _ARROW_WORDS: dict[ArrowKind, str] = {
     "write": "overwrites",
@@ -116,7 +116,7 @@ def _group_attributes(path: tuple[Group, ...], index: int) -> dict[str, str]:
 
 
 def _box_attributes(box: Box, index: int) -> dict[str, str]:
-    rows = _mark_rows(box)
+    rows = _badge_rows(box)
     repeats = f"\u00d7{box.repeats:,}" if box.repeats > 1 else ""
     heading = [
         _text(shorten(box.title, _BOX_COLUMNS), bold=True),
@@ -128,27 +128,27 @@ def _box_attributes(box: Box, index: int) -> dict[str, str]:
         rows.append(_text(shorten(box.code, _BOX_COLUMNS), face=_MONO))
     rows += [_small(shorten(line, _BOX_COLUMNS + 8)) for line in box.lines]
 
-    classes = [*box.mark_kinds, *(["survivor"] * box.survivor), *(["folded"] * box.folded)]
+    classes = [*box.badge_kinds, *(["survivor"] * box.survivor), *(["folded"] * box.folded)]
     attributes = {"id": f"b{index}", "label": _table([[row] for row in rows if row]), "class": " ".join(classes)}
     if box.folded or box.repeats > 1:
         attributes |= {"shape": "box3d", "style": "filled", "margin": "0.14,0.08"}
     elif box.tally is None:
         attributes |= {"shape": "note", "style": "filled"}
-    if box.marks:
-        kind = box.mark_kinds[0]
-        style = MARK_STYLES[kind]
+    if box.badges:
+        kind = box.badge_kinds[0]
+        style = BADGE_STYLES[kind]
         quiet = kind in ("root", "spread", "held", "shared", "carried")
         attributes |= {"color": style.colour, "fillcolor": style.fill, "penwidth": "1.1" if quiet else "2.4"}
     return attributes
 
 
-def _mark_rows(box: Box) -> list[str]:
+def _badge_rows(box: Box) -> list[str]:
     rows: list[str] = []
     bare: list[str] = []
-    for kind in box.mark_kinds:
-        style = MARK_STYLES[kind]
+    for kind in box.badge_kinds:
+        style = BADGE_STYLES[kind]
         tag = _text(f"{style.symbol} {style.word.upper()}  ", style.colour, bold=True)
-        label = box.marks[kind].removeprefix(f"{style.word} ")
+        label = box.badges[kind].removeprefix(f"{style.word} ")
         prose = _prose(label, _BOX_COLUMNS, style.colour, 11)
         if not prose:
             bare.append(tag)
@@ -176,13 +176,13 @@ def _legend(picture: Picture) -> str:
         entries.append(("⇡", _MUTED, "dashed arrow: into the next repeat"))
     if any(line.startswith("◇") for box in boxes for line in box.lines):
         entries.append(("◇", _MUTED, "parameters that the operation uses"))
-    used = {kind for box in boxes for kind in box.marks}
-    marks = [
+    used = {kind for box in boxes for kind in box.badges}
+    badges = [
         (style.symbol, style.colour, f"{style.word}: {style.meaning}")
-        for kind, style in MARK_STYLES.items()
+        for kind, style in BADGE_STYLES.items()
         if kind in used
     ]
-    cells = [[_text(symbol, colour, 10), _small(f" {text}    ")] for symbol, colour, text in marks + entries]
+    cells = [[_text(symbol, colour, 10), _small(f" {text}    ")] for symbol, colour, text in badges + entries]
     half = (len(cells) + 1) // 2
     rows = [[cell for entry in cells[row::half] for cell in entry] for row in range(half)]
     return _table([[" "], *rows])

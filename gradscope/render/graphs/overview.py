@@ -130,7 +130,7 @@ class Overview:
             remarks.append(f"{len(cells):,} boxes would not fit, so neighbours were folded together.")
         for box, steps in zip(boxes, members, strict=True):
             if any(step.is_root for step in steps):
-                box.marks["root"] = ""
+                box.badges["root"] = ""
         return Picture(self._title, boxes, _arrows(boxes, members), remarks)
 
     def _box(self, around: _Groups, module: Group | None, steps: list[Step]) -> Box:

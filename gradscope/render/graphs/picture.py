@@ -8,7 +8,7 @@ from typing import Literal
 from gradscope.record.places import Span
 from gradscope.render.graphs.calls import Tally
 
-MarkKind = Literal[
+BadgeKind = Literal[
     "failing", "origin", "carrier", "shared", "saved", "nonfinite", "spread", "flat", "held",
     "write", "cut", "unused", "holder", "root", "new", "gone", "carried",
 ]  # fmt: skip
@@ -16,7 +16,7 @@ ArrowKind = Literal["flow", "loop", "stale", "spread", "write", "cut", "unused",
 
 
 @dataclass(frozen=True)
-class MarkStyle:
+class BadgeStyle:
     symbol: str  # with `word`, it keeps colour from being the only signal
     word: str
     meaning: str
@@ -27,25 +27,25 @@ class MarkStyle:
 _RED, _ORANGE, _PURPLE = ("#b91c1c", "#fee2e2"), ("#b45309", "#fef3c7"), ("#86198f", "#fae8ff")
 _BLUE, _GREEN, _GREY = ("#1d4ed8", "#dbeafe"), ("#15803d", "#dcfce7"), ("#334155", "#e2e8f0")
 
-# In order of precedence: a box with several marks takes the colours of the first.
-MARK_STYLES: dict[MarkKind, MarkStyle] = {
-    "nonfinite": MarkStyle("★", "born here", "the first NaN or infinity", *_RED),
-    "failing": MarkStyle("✖", "fails here", "backward stops at this point", *_RED),
-    "write": MarkStyle("✎", "write", "changes a tensor in place", *_ORANGE),
-    "cut": MarkStyle("✂", "cut", "no gradient passes", *_RED),
-    "unused": MarkStyle("∅", "unused", "not part of the graph", *_ORANGE),
-    "holder": MarkStyle("⚑", "holder", "keeps the graph alive", *_ORANGE),
-    "flat": MarkStyle("⊘", "flat", "passes on only zeros", *_RED),
-    "carrier": MarkStyle("➜", "carrier", "links the old graph to the new", *_ORANGE),
-    "saved": MarkStyle("▣", "saved", "backward needs this value", *_BLUE),
-    "origin": MarkStyle("●", "origin", "where the value was made", *_BLUE),
-    "shared": MarkStyle("⇉", "shared", "several backward calls run through it", *_PURPLE),
-    "held": MarkStyle("■", "held", "still in memory", *_PURPLE),
-    "spread": MarkStyle("☆", "spread", "the NaN or infinity reaches it", *_PURPLE),
-    "new": MarkStyle("+", "new", "only in the second iteration", *_GREEN),
-    "gone": MarkStyle("\u2212", "gone", "only in the first iteration", *_ORANGE),
-    "carried": MarkStyle("➜", "carried over", "also part of the other iteration's graph", *_RED),
-    "root": MarkStyle("◎", "root", "where backward starts", *_GREY),
+# In order of precedence: a box with several badges takes the colours of the first.
+BADGE_STYLES: dict[BadgeKind, BadgeStyle] = {
+    "nonfinite": BadgeStyle("★", "born here", "the first NaN or infinity", *_RED),
+    "failing": BadgeStyle("✖", "fails here", "backward stops at this point", *_RED),
+    "write": BadgeStyle("✎", "write", "changes a tensor in place", *_ORANGE),
+    "cut": BadgeStyle("✂", "cut", "no gradient passes", *_RED),
+    "unused": BadgeStyle("∅", "unused", "not part of the graph", *_ORANGE),
+    "holder": BadgeStyle("⚑", "holder", "keeps the graph alive", *_ORANGE),
+    "flat": BadgeStyle("⊘", "flat", "passes on only zeros", *_RED),
+    "carrier": BadgeStyle("➜", "carrier", "links the old graph to the new", *_ORANGE),
+    "saved": BadgeStyle("▣", "saved", "backward needs this value", *_BLUE),
+    "origin": BadgeStyle("●", "origin", "where the value was made", *_BLUE),
+    "shared": BadgeStyle("⇉", "shared", "several backward calls run through it", *_PURPLE),
+    "held": BadgeStyle("■", "held", "still in memory", *_PURPLE),
+    "spread": BadgeStyle("☆", "spread", "the NaN or infinity reaches it", *_PURPLE),
+    "new": BadgeStyle("+", "new", "only in the second iteration", *_GREEN),
+    "gone": BadgeStyle("\u2212", "gone", "only in the first iteration", *_ORANGE),
+    "carried": BadgeStyle("➜", "carried over", "also part of the other iteration's graph", *_RED),
+    "root": BadgeStyle("◎", "root", "where backward starts", *_GREY),
 }
 
 
@@ -65,7 +65,7 @@ class Box:
     shape: str = ""
     lines: list[str] = field(default_factory=list)
     code: str = ""
-    marks: dict[MarkKind, str] = field(default_factory=dict)  # with their labels
+    badges: dict[BadgeKind, str] = field(default_factory=dict)  # with their labels
     groups: tuple[Group, ...] = ()  # outermost first
     folded: bool = False  # it stands for several calls
     repeats: int = 1
@@ -78,8 +78,8 @@ class Box:
         return any(group.kind == "survivor" for group in self.groups)
 
     @property
-    def mark_kinds(self) -> list[MarkKind]:
-        return [kind for kind in MARK_STYLES if kind in self.marks]
+    def badge_kinds(self) -> list[BadgeKind]:
+        return [kind for kind in BADGE_STYLES if kind in self.badges]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
 
-from gradscope.findings import Aside, Finding, Highlight, Site, Story
+from gradscope.findings import Annotation, Finding, GraphExcerpt, Highlight, Site
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.model import Record
 from gradscope.render.graphs.calls import Call, Tally, group_calls
@@ -24,8 +24,8 @@ _MOST_ASIDES = 5
 _MOST_SURVIVOR_GROUPS = 4
 
 
-def story_picture(record: Record, finding: Finding, story: Story) -> Picture:
-    asides = story.asides[:_MOST_ASIDES]
+def story_picture(record: Record, finding: Finding, story: GraphExcerpt) -> Picture:
+    asides = story.annotations[:_MOST_ASIDES]
     pointed = [highlight.node for highlight in _leading(story.highlights)]
     pointed = list(dict.fromkeys([*pointed, *(aside.node for aside in asides if aside.node is not None)]))
     sides = _survivor_groups(story)
@@ -68,14 +68,14 @@ def story_picture(record: Record, finding: Finding, story: Story) -> Picture:
         _add_aside(picture, aside, None if target is None else box_of[target], labeller)
         if aside.kind == "end":
             _add_stranded(picture, next((site for site in finding.sites if site.role == "needed"), None), labeller)
-    if len(story.asides) > len(asides):
-        picture.remarks.append(f"Left out: {counted(len(story.asides) - len(asides), 'more place')} of this kind.")
+    if len(story.annotations) > len(asides):
+        picture.remarks.append(f"Left out: {counted(len(story.annotations) - len(asides), 'more place')} of this kind.")
     if story.graph.truncated:
         picture.remarks.append("Nodes far from the root were not recorded.")
     return picture
 
 
-def _spans_iterations(story: Story) -> bool:
+def _spans_iterations(story: GraphExcerpt) -> bool:
     """Whether the nodes that are not survivors all belong to the story's own iteration, and so can be boxed."""
     nodes = enumerate(story.graph.nodes)
     return bool(story.survivors) and not any(
@@ -98,7 +98,7 @@ def _leading(highlights: Iterable[Highlight]) -> list[Highlight]:
     ]
 
 
-def _survivor_groups(story: Story) -> dict[int, str]:
+def _survivor_groups(story: GraphExcerpt) -> dict[int, str]:
     """The label of each survivor's frame. Of many frames, those in the middle become one."""
     orders = {label: story.graph.nodes[node].order for node, label in story.survivors.items()}
     if len(orders) <= _MOST_SURVIVOR_GROUPS:
@@ -108,7 +108,7 @@ def _survivor_groups(story: Story) -> dict[int, str]:
     return {node: merged.get(label, label) for node, label in story.survivors.items()}
 
 
-def _calls_around(story: Story, pointed: list[int], sides: dict[int, str]) -> list[Call]:
+def _calls_around(story: GraphExcerpt, pointed: list[int], sides: dict[int, str]) -> list[Call]:
     """A node that is pointed at stands for its call; a call with several of them is shown node by node."""
     nodes = story.graph.nodes
     per_call = Counter((nodes[node].order, nodes[node].stack) for node in pointed if nodes[node].inputs)
@@ -157,19 +157,19 @@ def _context(calls: list[Call], anchors: list[int]) -> list[int]:
     return found[:_TARGET_BOXES]
 
 
-def _mark(picture: Picture, story: Story, box_of: dict[int, int], cells: list[Cell]) -> None:
+def _mark(picture: Picture, story: GraphExcerpt, box_of: dict[int, int], cells: list[Cell]) -> None:
     boxes = picture.boxes
     for highlight in story.highlights:
         if highlight.node in box_of:
             box = boxes[box_of[highlight.node]]
-            box.marks.setdefault(highlight.kind, "" if box.folded else highlight.label)
+            box.badges.setdefault(highlight.kind, "" if box.folded else highlight.label)
     # Backward never ran through a graph that ends in a cut.
-    for root in () if any(aside.kind == "end" for aside in story.asides) else story.graph.roots:
-        if not boxes[box_of[root]].folded and "held" not in boxes[box_of[root]].marks:
-            boxes[box_of[root]].marks["root"] = ""
+    for root in () if any(aside.kind == "end" for aside in story.annotations) else story.graph.roots:
+        if not boxes[box_of[root]].folded and "held" not in boxes[box_of[root]].badges:
+            boxes[box_of[root]].badges["root"] = ""
 
     # What lies on a path between two places that a NaN reached has passed it on.
-    reached = [not {"nonfinite", "spread"}.isdisjoint(box.marks) for box in boxes]
+    reached = [not {"nonfinite", "spread"}.isdisjoint(box.badges) for box in boxes]
     after, before = reached.copy(), reached.copy()
     for index, cell in enumerate(cells):
         after[index] |= any(after[source] for source in cell.inputs)
@@ -178,21 +178,21 @@ def _mark(picture: Picture, story: Story, box_of: dict[int, int], cells: list[Ce
             before[source] |= before[index]
     for index, box in enumerate(boxes):
         if after[index] and before[index] and not reached[index]:
-            box.marks["spread"] = ""
+            box.badges["spread"] = ""
 
 
 def _arrow_kind(source: Box, target: Box) -> ArrowKind:
     if source.survivor and source.groups != target.groups:
         return "stale"
-    if not any({"nonfinite", "spread"}.isdisjoint(box.marks) for box in (source, target)):
+    if not any({"nonfinite", "spread"}.isdisjoint(box.badges) for box in (source, target)):
         return "spread"
     return "flow"
 
 
-def _add_aside(picture: Picture, aside: Aside, target: int | None, labeller: Labeller) -> None:
+def _add_aside(picture: Picture, aside: Annotation, target: int | None, labeller: Labeller) -> None:
     place = labeller.place(aside.span)
     kind = "cut" if aside.kind == "end" else aside.kind
-    box = Box(place, code=labeller.code(aside.span), marks={kind: aside.label}, span=aside.span)
+    box = Box(place, code=labeller.code(aside.span), badges={kind: aside.label}, span=aside.span)
     own = len(picture.boxes)
     picture.boxes.append(box)
     if target is not None:
@@ -207,5 +207,5 @@ def _add_stranded(picture: Picture, needed: Site | None, labeller: Labeller) -> 
     """The line that needed the history, below the cut that was just added."""
     if needed is not None:
         place, code = labeller.place(needed.span), labeller.code(needed.span)
-        picture.boxes.append(Box(place, code=code, marks={"failing": needed.label}, span=needed.span))
+        picture.boxes.append(Box(place, code=code, badges={"failing": needed.label}, span=needed.span))
         picture.arrows.append(Arrow(len(picture.boxes) - 2, len(picture.boxes) - 1, "cut"))

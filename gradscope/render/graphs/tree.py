@@ -45,7 +45,7 @@ def _group_heading(group: Group) -> str:
 
 
 def _box_heading(box: Box) -> str:
-    marks = (f"[{f'{kind} {box.marks[kind]}'.strip()}]" for kind in box.mark_kinds)
+    marks = (f"[{f'{kind} {box.badges[kind]}'.strip()}]" for kind in box.badge_kinds)
     parts = [box.title, box.shape, f"\u00d7{box.repeats:,}" if box.repeats > 1 else "", *marks]
     return " ".join(part for part in parts if part)
 

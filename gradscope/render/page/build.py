@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradscope.findings import Report
 from gradscope.render import wording
-from gradscope.render.graphs.picture import MARK_STYLES, Group, Picture
+from gradscope.render.graphs.picture import BADGE_STYLES, Group, Picture
 from gradscope.render.page import plots
 from gradscope.render.page.tables import LineTable, box_data, parameter_rows
 from gradscope.render.sources import Sources, excerpts
@@ -85,7 +85,10 @@ def _view_data(report: Report, view: View, svg: str, lines: LineTable) -> dict[s
 def _focus(picture: Picture) -> int | None:
     """The box to bring into view when the picture is too tall to be shown whole."""
     marked = (
-        index for kind in MARK_STYLES for index, box in enumerate(picture.boxes) if kind in box.marks.keys() - {"root"}
+        index
+        for kind in BADGE_STYLES
+        for index, box in enumerate(picture.boxes)
+        if kind in box.badges.keys() - {"root"}
     )
     return next(marked, None)
 

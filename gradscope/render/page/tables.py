@@ -13,7 +13,7 @@ from gradscope.record.parameters import Origin, is_template, last_norm, origins
 from gradscope.record.places import Span
 from gradscope.record.training import Parameter
 from gradscope.render.graphs.labels import saved_rows
-from gradscope.render.graphs.picture import MARK_STYLES, Box
+from gradscope.render.graphs.picture import BADGE_STYLES, Box
 from gradscope.render.sources import Sources
 from gradscope.render.wording import printable, shape_text, some_of
 
@@ -108,7 +108,7 @@ class LineTable:
 
 def box_data(box: Box, record: Record, record_index: int, lines: LineTable) -> dict[str, Any]:
     """What the page's script shows of a chosen box, and finds it by."""
-    facts = [(MARK_STYLES[kind].word, box.marks[kind] or MARK_STYLES[kind].meaning) for kind in box.mark_kinds]
+    facts = [(BADGE_STYLES[kind].word, box.badges[kind] or BADGE_STYLES[kind].meaning) for kind in box.badge_kinds]
     frames = spans = [box.span] if box.span else []
     modules: list[str] = []
     operations: list[str] = []

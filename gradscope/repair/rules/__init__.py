@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from gradscope.repair.edits import Audience, Candidate
+from gradscope.repair.edits import AliasRisk, Candidate
 from gradscope.repair.rules import (
     backward,
     carried,
@@ -18,9 +18,9 @@ from gradscope.repair.rules import (
     stored,
     writes,
 )
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 
-_Rule = Callable[[Scene], Iterator[Candidate]]
+_Rule = Callable[[RepairContext], Iterator[Candidate]]
 
 _RULES: dict[str, tuple[_Rule, ...]] = {
     "detach-carried": (carried.detach_between_iterations, carried.detach_on_entry),
@@ -63,15 +63,15 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
 }
 
 
-def candidates(scene: Scene) -> Iterator[Candidate]:
+def candidates(scene: RepairContext) -> Iterator[Candidate]:
     rules = _RULES.get(scene.finding.remedy, ())
     # No run shows all that a write is for, such as a saved file. A flag on a layer is rarely set for the write's sake.
     prefers_copy = scene.finding.code == "modified-inplace" and scene.finding.remedy != "drop-inplace"
     doubtful = []
     for rule in rules if scene.statement is not None else ():
         for candidate in rule(scene):
-            if candidate.audience is Audience.UNKNOWN and prefers_copy:
+            if candidate.audience is AliasRisk.UNKNOWN and prefers_copy:
                 doubtful.append(candidate)
-            elif candidate.audience is not Audience.OTHERS:
+            elif candidate.audience is not AliasRisk.OTHERS:
                 yield candidate
     yield from doubtful

@@ -9,18 +9,18 @@ from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     SAME_TRAINING,
     Candidate,
-    Promise,
     Replace,
     SetKeyword,
+    UnchangedUntil,
     removed,
     suffixed,
 )
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name
 from gradscope.source.syntax import REFERENCES, assigned, brief, calls_in, reads, receiver, text, uses_any
 
 
-def detach_shared(scene: Scene) -> Iterator[Candidate]:
+def detach_shared(scene: RepairContext) -> Iterator[Candidate]:
     node, statement = scene.node, scene.statement
     assert statement is not None
     if isinstance(node, REFERENCES):
@@ -28,7 +28,7 @@ def detach_shared(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(f"detach {brief(node)} in this loss", edits, scene.until_fault(gradients=False))
 
 
-def add_losses(scene: Scene) -> Iterator[Candidate]:
+def add_losses(scene: RepairContext) -> Iterator[Candidate]:
     pair = scene.siblings(scene.frames("freed"), scene.frames("needed"))
     if pair is None or not pair.in_order:
         return
@@ -46,10 +46,10 @@ def add_losses(scene: Scene) -> Iterator[Candidate]:
         return
     total = " + ".join(f"${index}" for index in range(len(losses)))
     edits = [*map(removed, statements[:-1]), Replace(statements[-1], f"({total}).backward()", tuple(losses))]
-    yield Candidate("add the losses and call backward once", edits, Promise(0, scene.until_fault().gradients))
+    yield Candidate("add the losses and call backward once", edits, UnchangedUntil(0, scene.until_fault().gradients))
 
 
-def retain_first(scene: Scene) -> Iterator[Candidate]:
+def retain_first(scene: RepairContext) -> Iterator[Candidate]:
     if call := scene.call("freed"):
         edit = SetKeyword(call, "retain_graph", "True")
         yield Candidate(
@@ -57,7 +57,7 @@ def retain_first(scene: Scene) -> Iterator[Candidate]:
         )
 
 
-def create_graph(scene: Scene) -> Iterator[Candidate]:
+def create_graph(scene: RepairContext) -> Iterator[Candidate]:
     call = scene.call("freed", "cut")
     if call is None or called_name(call) != "grad":
         return
@@ -76,7 +76,7 @@ def _loss_of(statement: ast.stmt) -> ast.expr | None:
     return receiver(call) if is_plain else None
 
 
-def _whole_reads(scene: Scene, statement: ast.stmt, name: str) -> list[ast.expr]:
+def _whole_reads(scene: RepairContext, statement: ast.stmt, name: str) -> list[ast.expr]:
     """Not those that only ask for a shape or a device."""
     return [
         place

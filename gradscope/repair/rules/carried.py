@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from gradscope.diagnose import graphs
 from gradscope.diagnose.phrases import listed
 from gradscope.record.facts import Crossing
-from gradscope.repair.edits import Candidate, Edit, Promise, SetKeyword, inserted_after, moved_before, suffixed
-from gradscope.repair.scene import Loop, Scene
+from gradscope.repair.edits import Candidate, Edit, SetKeyword, UnchangedUntil, inserted_after, moved_before, suffixed
+from gradscope.repair.scene import Loop, RepairContext
 from gradscope.source.files import targets_of
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import (
@@ -30,7 +30,7 @@ _SHORTENERS = ("clear", "pop", "popleft")
 _INDICES = re.compile(r"(\[[^]]*\])+$")
 
 
-def detach_between_iterations(scene: Scene) -> Iterator[Candidate]:
+def detach_between_iterations(scene: RepairContext) -> Iterator[Candidate]:
     if _collecting_call(scene) is not None:
         return
     for statement in scene.statements(scene.frames("needed", "backward"))[::-1]:
@@ -52,7 +52,7 @@ def detach_between_iterations(scene: Scene) -> Iterator[Candidate]:
             yield from without_retaining(scene, summary, [inserted_after(anchor, "\n".join(lines))])
 
 
-def detach_on_entry(scene: Scene) -> Iterator[Candidate]:
+def detach_on_entry(scene: RepairContext) -> Iterator[Candidate]:
     """For state inside an object that cannot be rebuilt. The trial shows whether it cuts more than the old graph."""
     entered = scene.site("entered")
     for statement in scene.statements(entered.frames)[::-1] if entered else ():
@@ -63,7 +63,7 @@ def detach_on_entry(scene: Scene) -> Iterator[Candidate]:
             return
 
 
-def empty_container(scene: Scene) -> Iterator[Candidate]:
+def empty_container(scene: RepairContext) -> Iterator[Candidate]:
     """A list that gathers the terms of one loss, and is never emptied."""
     collecting = _collecting_call(scene)
     if collecting is None or scene.statement is None or scene.finding.code != "stale-graph":
@@ -85,11 +85,11 @@ def empty_container(scene: Scene) -> Iterator[Candidate]:
         # A list that grows in step with this one would no longer line up with it.
         if all(_is_ever_shortened(scene, other) for other in beside - {word}):
             edit = inserted_after(scene.end_of_update(statement), f"{name}.clear()")
-            yield from without_retaining(scene, f"empty `{name}` after each update", [edit], Promise(1, 1))
+            yield from without_retaining(scene, f"empty `{name}` after each update", [edit], UnchangedUntil(1, 1))
         return
 
 
-def reset_sum(scene: Scene) -> Iterator[Candidate]:
+def reset_sum(scene: RepairContext) -> Iterator[Candidate]:
     total = scene.statement
     target = next(iter(targets_of(total)), None)
     if total is None or not isinstance(target, ast.Name):
@@ -110,13 +110,13 @@ def reset_sum(scene: Scene) -> Iterator[Candidate]:
     summary = f"start `{name}` afresh for each backward call"
     if backward not in loops[0].body:
         edit = inserted_after(scene.block_of(backward)[-1], text(starts[0]))
-        yield from without_retaining(scene, summary, [edit], Promise(1, 1))
+        yield from without_retaining(scene, summary, [edit], UnchangedUntil(1, 1))
     elif holder := next((one for one in loops[0].body if contains(one, total) and one is not total), None):
-        yield from without_retaining(scene, summary, moved_before(starts, holder), Promise(1, 1))
+        yield from without_retaining(scene, summary, moved_before(starts, holder), UnchangedUntil(1, 1))
 
 
 def without_retaining(
-    scene: Scene, summary: str, edits: Sequence[Edit], promise: Promise | None = None
+    scene: RepairContext, summary: str, edits: Sequence[Edit], promise: UnchangedUntil | None = None
 ) -> Iterator[Candidate]:
     """The patch, and with it the removal of a `retain_graph=True` that served only to hide the fault."""
     promise = promise or scene.until_fault()
@@ -128,14 +128,14 @@ def without_retaining(
         yield Candidate(summary, edits, promise)
 
 
-def _crossings(scene: Scene) -> list[Crossing]:
+def _crossings(scene: RepairContext) -> list[Crossing]:
     """Those by which the old graph enters the new one, and not, say, a sum for the log."""
     nodes = scene.graph.nodes
     pairs = {(nodes[old].stack, nodes[new].stack) for new, old in graphs.border(scene.graph, scene.survivors)}
     return [one for one in scene.record.crossings if (one.made, one.entered) in pairs]
 
 
-def _names_in_scope(scene: Scene, statement: ast.stmt) -> list[str]:
+def _names_in_scope(scene: RepairContext, statement: ast.stmt) -> list[str]:
     """What the function of this statement calls the carriers."""
     scope, found = scene.scope_of(statement), []
     for crossing in _crossings(scene):
@@ -148,7 +148,7 @@ def _names_in_scope(scene: Scene, statement: ast.stmt) -> list[str]:
     return [name for name in dict.fromkeys(found) if re.fullmatch(r"[\w.]+", name)]
 
 
-def _carried_names(scene: Scene, statement: ast.stmt) -> list[str]:
+def _carried_names(scene: RepairContext, statement: ast.stmt) -> list[str]:
     names, loops = _names_in_scope(scene, statement), scene.loops_around(statement)
     variables = [name for name in names if loops and _is_carried(scene, name, loops[0])]
     if not variables:
@@ -172,7 +172,7 @@ def _carried_names(scene: Scene, statement: ast.stmt) -> list[str]:
     return [name for name in dict.fromkeys([*state, *variables]) if _is_carried(scene, name, loops[0])]
 
 
-def _is_carried(scene: Scene, name: str, loop: Loop) -> bool:
+def _is_carried(scene: RepairContext, name: str, loop: Loop) -> bool:
     """Whether a pass of the loop can read what the pass before it assigned."""
     places = [place for one in loop.body for place in reads(one, name)]
     stores = [
@@ -186,7 +186,7 @@ def _is_carried(scene: Scene, name: str, loop: Loop) -> bool:
     return not any(one.lineno < first_read.lineno and one in loop.body for one in stores)
 
 
-def _detached_forms(scene: Scene, name: str) -> list[str]:
+def _detached_forms(scene: RepairContext, name: str) -> list[str]:
     """By how the record spells its parts. Where it shows none, a tensor comes first and a tuple second."""
     spellings = [one.text for crossing in _crossings(scene) for one in crossing.names]
     indices = [re.findall(r"\[([^]]*)\]", one.removeprefix(name)) for one in spellings if _INDICES.sub("", one) == name]
@@ -201,12 +201,12 @@ def _detached_forms(scene: Scene, name: str) -> list[str]:
     return [f"tuple({parts})", f"[{parts}]"]
 
 
-def _collecting_call(scene: Scene) -> ast.Call | None:
+def _collecting_call(scene: RepairContext) -> ast.Call | None:
     calls = calls_in(scene.statement, "append", "extend") if isinstance(scene.statement, ast.Expr) else []
     return calls[0] if calls and scene.finding.remedy == "detach-stored" else None
 
 
-def _is_ever_shortened(scene: Scene, word: str) -> bool:
+def _is_ever_shortened(scene: RepairContext, word: str) -> bool:
     """Whether any code empties, trims or bounds a container of this name."""
     nodes = (node for file in scene.source.files() for node in ast.walk(scene.source.tree(file)))
     for node in (one for one in nodes if isinstance(one, REFERENCES) and last_word(text(one)) == word):

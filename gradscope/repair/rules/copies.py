@@ -9,13 +9,13 @@ from gradscope.repair.aliases import audience_of_rebinding, audience_of_result
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     SAME_TRAINING,
-    Audience,
+    AliasRisk,
     Candidate,
-    Promise,
+    UnchangedUntil,
     inserted_before,
     suffixed,
 )
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name, is_dotted
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import (
@@ -41,7 +41,7 @@ _REFILLING = ("copy_", "fill_", "zero_", "normal_", "uniform_")
 _MOST_OPERANDS = 3
 
 
-def clone_reads(scene: Scene) -> Iterator[Candidate]:
+def clone_reads(scene: RepairContext) -> Iterator[Candidate]:
     """A table whose rows are computed from its earlier rows."""
     statement, table = scene.statement, _written(scene)
     if statement is None or table is None:
@@ -60,10 +60,10 @@ def clone_reads(scene: Scene) -> Iterator[Candidate]:
             rows.append(row)
     if rows:
         edits = [suffixed(row, ".clone()") for row in rows]
-        yield Candidate(f"clone what is read from {brief(table)}", edits, _promise(scene), Audience.NOBODY)
+        yield Candidate(f"clone what is read from {brief(table)}", edits, _promise(scene), AliasRisk.NOBODY)
 
 
-def write_to_copy(scene: Scene) -> Iterator[Candidate]:
+def write_to_copy(scene: RepairContext) -> Iterator[Candidate]:
     statement, target = scene.statement, _written(scene)
     if scene.finding.code == "modified-inplace" and called_name(scene.node) in _REFILLING:
         return  # the copy's values would never be read
@@ -73,7 +73,7 @@ def write_to_copy(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(f"write into a copy of `{target.id}`", [edit], _promise(scene), audience)
 
 
-def clone_saved(scene: Scene) -> Iterator[Candidate]:
+def clone_saved(scene: RepairContext) -> Iterator[Candidate]:
     """The write still reaches its tensor, and backward gets a copy."""
     saved, written = scene.frames("saved"), scene.frames("written")
     for depth, span in reversed(list(enumerate(saved))):
@@ -93,7 +93,7 @@ def clone_saved(scene: Scene) -> Iterator[Candidate]:
             return
 
 
-def _saved_places(scene: Scene, node: ast.expr | ast.stmt, is_innermost: bool) -> Iterator[list[ast.expr]]:
+def _saved_places(scene: RepairContext, node: ast.expr | ast.stmt, is_innermost: bool) -> Iterator[list[ast.expr]]:
     """The ways in which the code may spell the tensor that it saves, likeliest first."""
     overwrite = scene.overwrite
     if overwrite and overwrite.slot.startswith("result"):
@@ -131,13 +131,13 @@ def _operands(node: ast.expr | ast.stmt) -> list[ast.expr]:
     return [*operands[writes:], *(one.value for one in node.keywords if one.arg != "out")]
 
 
-def clone_view(scene: Scene) -> Iterator[Candidate]:
+def clone_view(scene: RepairContext) -> Iterator[Candidate]:
     """One of the views that `chunk` or `unbind` returns may not be written to, and a copy of it may."""
     if scene.finding.code == "illegal-inplace" and scene.site("made"):
         yield from write_to_copy(scene)
 
 
-def clone_gradient(scene: Scene) -> Iterator[Candidate]:
+def clone_gradient(scene: RepairContext) -> Iterator[Candidate]:
     node = scene.node
     if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
         node = getattr(scene.statement, "value", None)
@@ -148,7 +148,7 @@ def clone_gradient(scene: Scene) -> Iterator[Candidate]:
     yield Candidate(f"keep a copy of {brief(node)}", [suffixed(node, ".clone()")], SAME_FIRST_LOSS)
 
 
-def _view_of(scene: Scene, node: ast.expr) -> ast.expr | None:
+def _view_of(scene: RepairContext, node: ast.expr) -> ast.expr | None:
     parent = scene.source.parent(node)
     if isinstance(parent, ast.Attribute) and parent.attr == "data":
         return parent
@@ -156,22 +156,22 @@ def _view_of(scene: Scene, node: ast.expr) -> ast.expr | None:
     return call if isinstance(call, ast.Call) and called_name(call) == "detach" and receiver(call) is node else None
 
 
-def _promise(scene: Scene) -> Promise:
+def _promise(scene: RepairContext) -> UnchangedUntil:
     """A write that torch let through made wrong gradients, which the patch must change."""
-    return SAME_TRAINING if scene.finding.fatal else Promise(scene.finding.iteration or 1, 0)
+    return SAME_TRAINING if scene.finding.fatal else UnchangedUntil(scene.finding.iteration or 1, 0)
 
 
-def _written(scene: Scene) -> ast.expr | None:
+def _written(scene: RepairContext) -> ast.expr | None:
     target = written_by(scene.statement) if scene.statement else None
     return viewed(target) if target is not None and is_dotted(viewed(target)) else None
 
 
-def _with_subscripts(scene: Scene, node: ast.expr) -> ast.expr:
+def _with_subscripts(scene: RepairContext, node: ast.expr) -> ast.expr:
     while isinstance(parent := scene.source.parent(node), ast.Subscript) and parent.value is node:
         node = parent
     return node
 
 
-def _is_operand(scene: Scene, node: ast.expr) -> bool:
+def _is_operand(scene: RepairContext, node: ast.expr) -> bool:
     parent = scene.source.parent(node)
     return getattr(parent, "func", None) is not node and getattr(parent, "attr", "") not in _NOT_THE_VALUES

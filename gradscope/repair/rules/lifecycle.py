@@ -6,13 +6,13 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, inserted_after, inserted_before, moved_after
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name, is_dotted
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import brief, receiver, text, viewed, written_by
 
 
-def add_zero_grad(scene: Scene) -> Iterator[Candidate]:
+def add_zero_grad(scene: RepairContext) -> Iterator[Candidate]:
     call = scene.call("stepped")
     optimizer = receiver(call)
     if call is None or optimizer is None or called_name(call) != "step":
@@ -32,7 +32,7 @@ def add_zero_grad(scene: Scene) -> Iterator[Candidate]:
     yield Candidate(f"call `{clear}` after the step", [inserted_after(step, clear)], SAME_FIRST_LOSS)
 
 
-def clear_by_hand(scene: Scene) -> Iterator[Candidate]:
+def clear_by_hand(scene: RepairContext) -> Iterator[Candidate]:
     """For weights that are updated with no optimizer."""
     update = next(iter(scene.statements(scene.frames("stepped")[-1:])), None)
     if update is None:
@@ -45,13 +45,13 @@ def clear_by_hand(scene: Scene) -> Iterator[Candidate]:
         )
 
 
-def move_zero_grad(scene: Scene) -> Iterator[Candidate]:
+def move_zero_grad(scene: RepairContext) -> Iterator[Candidate]:
     clear, step = scene.statement, next(iter(scene.statements(scene.frames("stepped")[-1:])), None)
     if isinstance(clear, ast.Expr) and step is not None and scene.scope_of(clear) is scene.scope_of(step):
         yield Candidate(f"call {brief(clear)} after the step", moved_after([clear], step), SAME_FIRST_LOSS)
 
 
-def step_after_backward(scene: Scene) -> Iterator[Candidate]:
+def step_after_backward(scene: RepairContext) -> Iterator[Candidate]:
     pair = scene.siblings(scene.frames("stepped"), scene.frames("backward"))
     if pair is None or not pair.in_order:
         return

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from gradscope.record.training import Parameter
 from gradscope.repair.edits import SAME_TRAINING, Candidate, Decorate, Replace, renamed, without_grad
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name
 from gradscope.source.syntax import brief, written_by
 
 
-def write_without_grad(scene: Scene) -> Iterator[Candidate]:
+def write_without_grad(scene: RepairContext) -> Iterator[Candidate]:
     """An initialisation, an update by hand or a constraint."""
     statement = scene.statement
     if scene.finding.code != "illegal-inplace" or statement is None:
@@ -26,19 +26,19 @@ def write_without_grad(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(f"run {brief(statement)} under torch.no_grad()", without_grad(statements), SAME_TRAINING)
 
 
-def constrain_leaf(scene: Scene) -> Iterator[Candidate]:
+def constrain_leaf(scene: RepairContext) -> Iterator[Candidate]:
     """A plain tensor that an optimizer holds. Rebinding its name would take it out of the optimizer's sight."""
     leaf = _leaf_set_to_constant(scene)
     if leaf is not None and leaf.optimizers and not _is_arithmetic(scene):
         yield from write_without_grad(scene)
 
 
-def initialise_leaf(scene: Scene) -> Iterator[Candidate]:
+def initialise_leaf(scene: RepairContext) -> Iterator[Candidate]:
     if _leaf_set_to_constant(scene) is not None and not _is_looped(scene):
         yield from write_without_grad(scene)
 
 
-def evaluate_without_grad(scene: Scene) -> Iterator[Candidate]:
+def evaluate_without_grad(scene: RepairContext) -> Iterator[Candidate]:
     """The widest code around the growth that no backward call needs: a function, a loop or a statement."""
     if scene.finding.code != "graph-growth":
         return
@@ -60,7 +60,7 @@ def evaluate_without_grad(scene: Scene) -> Iterator[Candidate]:
             return
 
 
-def replace_inference_mode(scene: Scene) -> Iterator[Candidate]:
+def replace_inference_mode(scene: RepairContext) -> Iterator[Candidate]:
     site = scene.site("switched")
     node = scene.source.node_at(site.span if site else None)
     function = node.func if isinstance(node, ast.Call) and not (node.args or node.keywords) else node
@@ -71,29 +71,29 @@ def replace_inference_mode(scene: Scene) -> Iterator[Candidate]:
         yield Candidate("use torch.no_grad() in place of inference mode", [edit], SAME_TRAINING)
 
 
-def _calls_own_function(scene: Scene, statement: ast.stmt) -> bool:
+def _calls_own_function(scene: RepairContext, statement: ast.stmt) -> bool:
     """Whether the store lies in a function that this statement calls, and that can take a decorator instead."""
     assert scene.statement is not None
     function = scene.scope_of(scene.statement)
     return function is not scene.scope_of(statement) and scene.is_exclusive(function)
 
 
-def _leaf_set_to_constant(scene: Scene) -> Parameter | None:
+def _leaf_set_to_constant(scene: RepairContext) -> Parameter | None:
     operands = next((failure.operands for failure in scene.record.failures if failure.fatal), ())
     if not operands or operands[0].parameter is None or any(one.requires_grad for one in operands[1:]):
         return None
     return scene.record.parameters[operands[0].parameter]
 
 
-def _is_arithmetic(scene: Scene) -> bool:
+def _is_arithmetic(scene: RepairContext) -> bool:
     return isinstance(scene.statement, ast.AugAssign) or called_name(scene.node) in ("add_", "sub_", "mul_", "div_")
 
 
-def _is_looped(scene: Scene) -> bool:
+def _is_looped(scene: RepairContext) -> bool:
     return bool(scene.source.loops(scene.frames("written")))
 
 
-def _run_of_writes(scene: Scene, statement: ast.stmt) -> list[ast.stmt]:
+def _run_of_writes(scene: RepairContext, statement: ast.stmt) -> list[ast.stmt]:
     run = [statement]
     for one in scene.following(statement):
         if not _only_writes(one) or not _is_alike(one, statement):

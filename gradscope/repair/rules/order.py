@@ -6,22 +6,22 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.record.places import Span, StackId
-from gradscope.repair.edits import Candidate, Promise, in_sequence, moved_after, removed
-from gradscope.repair.scene import Scene, Siblings
+from gradscope.repair.edits import Candidate, UnchangedUntil, in_sequence, moved_after, removed
+from gradscope.repair.scene import RepairContext, Siblings
 from gradscope.source.files import called_name
 from gradscope.source.syntax import assigned, brief, calls_in, receiver, text, uses_any
 
 _RESTORING = ("copy_", "add_", "sub_", "load_state_dict")
 
 
-def delay_step(scene: Scene) -> Iterator[Candidate]:
+def delay_step(scene: RepairContext) -> Iterator[Candidate]:
     pair = _write_and_backward(scene)
     if pair is not None and _step_can_wait(scene, pair):
         summary = f"call {brief(pair.first)} after the last backward call"
         yield Candidate(summary, moved_after([pair.first], pair.second), _promise(scene))
 
 
-def forward_after_step(scene: Scene) -> Iterator[Candidate]:
+def forward_after_step(scene: RepairContext) -> Iterator[Candidate]:
     """The second loss is computed too early, and the first does not depend on it."""
     pair = scene.siblings(scene.frames("saved"), scene.frames("written"))
     if pair is None or not pair.in_order or not isinstance(pair.first, ast.Assign):
@@ -35,11 +35,11 @@ def forward_after_step(scene: Scene) -> Iterator[Candidate]:
             moving.append(one)
         elif uses_any(moving, assigned(one)) or set(names) & set(assigned(one)):
             return
-    promise = Promise((scene.finding.iteration or 1) - 1, 0)
+    promise = UnchangedUntil((scene.finding.iteration or 1) - 1, 0)
     yield Candidate(f"compute {brief(pair.first)} after the step", moved_after(moving, pair.second), promise)
 
 
-def delay_write(scene: Scene) -> Iterator[Candidate]:
+def delay_write(scene: RepairContext) -> Iterator[Candidate]:
     pair = _write_and_backward(scene)
     if pair is None:
         return
@@ -59,12 +59,12 @@ def delay_write(scene: Scene) -> Iterator[Candidate]:
     yield Candidate(summary, moved_after([pair.first], anchor), _promise(scene))
 
 
-def _write_and_backward(scene: Scene) -> Siblings | None:
+def _write_and_backward(scene: RepairContext) -> Siblings | None:
     pair = scene.siblings(scene.frames("written"), scene.frames("needed"))
     return pair if pair and pair.in_order and not scene.holds(pair.first, scene.backward_statements) else None
 
 
-def _step_can_wait(scene: Scene, pair: Siblings) -> bool:
+def _step_can_wait(scene: RepairContext, pair: Siblings) -> bool:
     """Whether it would still apply the gradients of just one loss."""
     record, written = scene.record, scene.frames("written")
     optimizers = {at for at, one in enumerate(record.optimizers) if _frames(scene, one.stepped) == written}
@@ -77,9 +77,9 @@ def _step_can_wait(scene: Scene, pair: Siblings) -> bool:
     return bool(held) and stepping.isdisjoint(cleared)
 
 
-def _promise(scene: Scene) -> Promise:
-    return Promise(scene.finding.iteration or 1, 0)
+def _promise(scene: RepairContext) -> UnchangedUntil:
+    return UnchangedUntil(scene.finding.iteration or 1, 0)
 
 
-def _frames(scene: Scene, stack: StackId | None) -> tuple[Span, ...]:
+def _frames(scene: RepairContext, stack: StackId | None) -> tuple[Span, ...]:
     return scene.evidence.stack(stack).frames

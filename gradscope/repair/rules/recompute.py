@@ -12,25 +12,25 @@ from gradscope.repair.edits import (
     Candidate,
     Decorate,
     Edit,
-    Promise,
     Replace,
+    UnchangedUntil,
     in_sequence,
     moved_before,
     removed,
 )
 from gradscope.repair.rules.carried import without_retaining
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import assigned, binds_globally, contains, reads, text, uses_any
 
-_SAME_FIRST_ITERATION = Promise(1, 1)
+_SAME_FIRST_ITERATION = UnchangedUntil(1, 1)
 _SUMS = {"Add", "Sub", "Sum", "Mean", "Neg"}
 _SCALINGS = {"Mul", "Div"}
 _COMPARISONS = ("Sub", "Loss", "KlDiv", "CrossEntropy", "Dist")
 
 
-def drop_cache(scene: Scene) -> Iterator[Candidate]:
+def drop_cache(scene: RepairContext) -> Iterator[Candidate]:
     statement = scene.statement
     assert statement is not None
     function = scene.scope_of(statement)
@@ -57,7 +57,7 @@ def drop_cache(scene: Scene) -> Iterator[Candidate]:
     yield from without_retaining(scene, summary, edits, _SAME_FIRST_ITERATION)
 
 
-def move_into_loop(scene: Scene) -> Iterator[Candidate]:
+def move_into_loop(scene: RepairContext) -> Iterator[Candidate]:
     old = scene.statements_on(scene.graph.nodes[at].stack for at in scene.survivors)
     for home in _repeated_code(scene):
         # The blocks that lead down to the loop, as far as the loop.
@@ -84,13 +84,13 @@ def move_into_loop(scene: Scene) -> Iterator[Candidate]:
         yield from without_retaining(scene, summary, moved_before(moving, anchor), SAME_FIRST_LOSS)
 
 
-def move_constant_term(scene: Scene) -> Iterator[Candidate]:
+def move_constant_term(scene: RepairContext) -> Iterator[Candidate]:
     """Detached, a term that is only added to the loss would have no effect at all."""
     if _is_only_added(scene):
         yield from move_into_loop(scene)
 
 
-def make_property(scene: Scene) -> Iterator[Candidate]:
+def make_property(scene: RepairContext) -> Iterator[Candidate]:
     statement = scene.statement
     assert statement is not None
     method = scene.source.parent(statement)
@@ -106,7 +106,7 @@ def make_property(scene: Scene) -> Iterator[Candidate]:
         yield from without_retaining(scene, summary, [removed(statement), added], SAME_FIRST_LOSS)
 
 
-def is_meant_as_constant(scene: Scene) -> bool:
+def is_meant_as_constant(scene: RepairContext) -> bool:
     """With weights behind it that are trained, a value made before the loop may also be meant to follow them."""
     graph, old = scene.graph, scene.survivors
     if not any(map(scene.evidence.is_trained, graphs.parameters_in(graph, graphs.upstream(graph, old)))):
@@ -123,7 +123,7 @@ def is_meant_as_constant(scene: Scene) -> bool:
     return all(producer == "Clone" or any(word in user for word in _COMPARISONS) for user, producer in pairs)
 
 
-def _is_only_added(scene: Scene) -> bool:
+def _is_only_added(scene: RepairContext) -> bool:
     graph, old = scene.graph, scene.survivors
     onward = [graph.nodes[at] for at in graphs.downstream(graph, old) - old]
     return all(
@@ -132,7 +132,7 @@ def _is_only_added(scene: Scene) -> bool:
     )
 
 
-def _repeated_code(scene: Scene) -> Iterator[ast.For | ast.While | ast.FunctionDef]:
+def _repeated_code(scene: RepairContext) -> Iterator[ast.For | ast.While | ast.FunctionDef]:
     """A closure through which the old value reaches the training loop, and then that loop."""
     for statement in scene.statements(scene.frames("entered")):
         function = scene.scope_of(statement)
@@ -143,7 +143,7 @@ def _repeated_code(scene: Scene) -> Iterator[ast.For | ast.While | ast.FunctionD
         yield loops[0]
 
 
-def _can_repeat(scene: Scene, statements: list[ast.stmt], home: ast.stmt) -> bool:
+def _can_repeat(scene: RepairContext, statements: list[ast.stmt], home: ast.stmt) -> bool:
     """Whether they give the same value in each iteration, but for the weights."""
     if not all(isinstance(one, ast.Assign) for one in statements) or _draws_or_creates(scene, statements):
         return False
@@ -161,7 +161,7 @@ def _comprehension_variables(root: ast.AST) -> set[str]:
     return {name for one in ast.walk(root) if isinstance(one, ast.comprehension) for name in assigned(one.target)}
 
 
-def _draws_or_creates(scene: Scene, statements: list[ast.stmt]) -> bool:
+def _draws_or_creates(scene: RepairContext, statements: list[ast.stmt]) -> bool:
     births = scene.statements_on(parameter.born for parameter in scene.record.parameters)
     made = scene.statements(scene.frames("stored", "made"))
     entered = next((at for at, one in enumerate(made) if one in statements), len(made))
@@ -170,7 +170,7 @@ def _draws_or_creates(scene: Scene, statements: list[ast.stmt]) -> bool:
     return any(scene.holds(one, births) for one in statements) or any(name.startswith("rand") for name in names)
 
 
-def _unused_attribute(scene: Scene, attribute: str, dropped: list[ast.stmt]) -> list[Edit]:
+def _unused_attribute(scene: RepairContext, attribute: str, dropped: list[ast.stmt]) -> list[Edit]:
     """Removes the line that makes the cache, if nothing else knows of it."""
     mentions = [
         node
@@ -184,7 +184,7 @@ def _unused_attribute(scene: Scene, attribute: str, dropped: list[ast.stmt]) -> 
     return [removed(making)] if isinstance(making, ast.Assign) and making.targets == mentions else []
 
 
-def _unused_import(scene: Scene, decorator: ast.expr) -> list[Edit]:
+def _unused_import(scene: RepairContext, decorator: ast.expr) -> list[Edit]:
     module = scene.module_of(decorator)
     name = text(decorator).partition("(")[0].partition(".")[0]
     imports = [one for one in module.body if binds_globally(ast.Module([one], []), name)]

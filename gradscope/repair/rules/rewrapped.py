@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, Edit, Replace, removed
 from gradscope.repair.lifetimes import Lifetimes
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name
 from gradscope.source.syntax import assigned, brief, calls_in, contains, is_true, keyword, receiver, text
 
@@ -17,7 +17,7 @@ _COMPANIONS = ("requires_grad_", "clone", "cpu")  # which have no purpose withou
 _MOST_STEPS = 4
 
 
-def unwrap_loss(scene: Scene) -> Iterator[Candidate]:
+def unwrap_loss(scene: RepairContext) -> Iterator[Candidate]:
     """Only the loss itself, or a copied term: a new leaf within a model is how a gradient is taken in stages."""
     cut = scene.source.node_at(next(iter(scene.frames("cut")[-1:]), None))
     calls = (call for one in scene.backward_statements for call in calls_in(one, "backward"))
@@ -34,7 +34,7 @@ def unwrap_loss(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(f"keep the history that {brief(value)} drops", edits, SAME_FIRST_LOSS)
 
 
-def _origins(scene: Scene, value: ast.expr, steps: int) -> Iterator[ast.expr]:
+def _origins(scene: RepairContext, value: ast.expr, steps: int) -> Iterator[ast.expr]:
     """The expression, and those that it may have been assigned or returned from."""
     yield value
     sources: list[ast.expr] = []
@@ -46,7 +46,7 @@ def _origins(scene: Scene, value: ast.expr, steps: int) -> Iterator[ast.expr]:
         yield from _origins(scene, source, steps - 1)
 
 
-def _unwrapped(scene: Scene, value: ast.expr) -> list[Edit]:
+def _unwrapped(scene: RepairContext, value: ast.expr) -> list[Edit]:
     core, statement = _core(value), scene.source.parent(value)
     edits: list[Edit] = [Replace(term, "$0", (_core(term),)) for term in _terms(core) if _is_cut(term)]
     if not isinstance(statement, ast.Assign):
@@ -83,7 +83,7 @@ def _is_cut(node: ast.expr) -> bool:
     return any(called_name(layer) not in _COMPANIONS for layer in _layers(node)[:-1])
 
 
-def _outermost(scene: Scene, node: ast.expr) -> ast.expr:
+def _outermost(scene: RepairContext, node: ast.expr) -> ast.expr:
     outer = [one for one in scene.source.ancestors(node) if isinstance(one, ast.expr) and node in _layers(one)]
     return outer[-1]
 
@@ -104,7 +104,7 @@ def _is_meant_as_constant(copy: ast.Call) -> bool:
     return detaches and not is_true(keyword(copy, "requires_grad"))
 
 
-def _is_gradient_read(scene: Scene, value: ast.expr) -> bool:
+def _is_gradient_read(scene: RepairContext, value: ast.expr) -> bool:
     """Then the script wants a leaf."""
     names = assigned(scene.around(value)[0])
     nodes = ast.walk(scene.scope_of(value))

@@ -18,7 +18,7 @@ from gradscope.repair.edits import (
     suffixed,
 )
 from gradscope.repair.rules.carried import without_retaining
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name, targets_of
 from gradscope.source.syntax import (
     assigned,
@@ -35,7 +35,7 @@ from gradscope.source.syntax import (
 _LISTS = (ast.List, ast.Tuple, ast.ListComp)
 
 
-def fresh_default(scene: Scene) -> Iterator[Candidate]:
+def fresh_default(scene: RepairContext) -> Iterator[Candidate]:
     default = scene.node
     function = scene.source.enclosing(default, ast.FunctionDef)
     if function is None or not isinstance(default, ast.expr) or default not in function.args.defaults:
@@ -47,7 +47,7 @@ def fresh_default(scene: Scene) -> Iterator[Candidate]:
     )
 
 
-def detach_overwritten_weight(scene: Scene) -> Iterator[Candidate]:
+def detach_overwritten_weight(scene: RepairContext) -> Iterator[Candidate]:
     """Overwriting a weight replaces its values and keeps its history, unless that is dropped first."""
     call = getattr(scene.statement, "value", None)
     weight, calls = chain_of(call) if isinstance(call, ast.Call) else (None, [])
@@ -56,7 +56,7 @@ def detach_overwritten_weight(scene: Scene) -> Iterator[Candidate]:
         yield from without_retaining(scene, summary, [suffixed(weight, ".detach_()")])
 
 
-def detach_used(scene: Scene) -> Iterator[Candidate]:
+def detach_used(scene: RepairContext) -> Iterator[Candidate]:
     call = scene.node
     if not isinstance(call, ast.Call):
         return
@@ -70,7 +70,7 @@ def detach_used(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(f"detach {brief(places[0])}", [suffixed(one, ".detach()") for one in places], SAME_TRAINING)
 
 
-def register_modules(scene: Scene) -> Iterator[Candidate]:
+def register_modules(scene: RepairContext) -> Iterator[Candidate]:
     statement = scene.statement
     assert statement is not None
     target = next(iter(targets_of(statement)), None) or receiver(getattr(statement, "value", None))
@@ -90,7 +90,7 @@ def register_modules(scene: Scene) -> Iterator[Candidate]:
     yield Candidate(f"hold `{name}` in nn.{kind}", [edit], SAME_FIRST_LOSS)
 
 
-def stack_tensors(scene: Scene) -> Iterator[Candidate]:
+def stack_tensors(scene: RepairContext) -> Iterator[Candidate]:
     call = scene.call("cut")
     if (
         call is None
@@ -106,7 +106,7 @@ def stack_tensors(scene: Scene) -> Iterator[Candidate]:
     yield Candidate("combine the tensors with torch.stack", [*edits, renamed(call.func, "stack")], SAME_FIRST_LOSS)
 
 
-def keep_history(scene: Scene) -> Iterator[Candidate]:
+def keep_history(scene: RepairContext) -> Iterator[Candidate]:
     """A `detach` may be deliberate, so one is removed only where it leaves the loss with no gradient at all."""
     node = scene.source.node_at(next(iter(scene.frames("cut")[-1:]), None))
     if not isinstance(node, ast.expr) or (scene.finding.remedy == "remove-detach" and not scene.finding.fatal):
@@ -123,18 +123,18 @@ def keep_history(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(f"keep {brief(tensor)} as a tensor with its history", [edit], SAME_FIRST_LOSS)
 
 
-def reparameterise(scene: Scene) -> Iterator[Candidate]:
+def reparameterise(scene: RepairContext) -> Iterator[Candidate]:
     call = scene.call("cut")
     if call is not None and isinstance(call.func, ast.Attribute) and call.func.attr == "sample":
         yield Candidate("draw with rsample()", [renamed(call.func, "rsample")], SAME_FIRST_LOSS)
 
 
-def non_reentrant(scene: Scene) -> Iterator[Candidate]:
+def non_reentrant(scene: RepairContext) -> Iterator[Candidate]:
     if isinstance(scene.node, ast.Call) and called_name(scene.node).startswith("checkpoint"):
         yield Candidate("pass use_reentrant=False", [SetKeyword(scene.node, "use_reentrant", "False")], SAME_FIRST_LOSS)
 
 
-def bind_loop_variables(scene: Scene) -> Iterator[Candidate]:
+def bind_loop_variables(scene: RepairContext) -> Iterator[Candidate]:
     function = next(iter(getattr(scene.node, "args", [])), None)
     if not isinstance(function, ast.Lambda) or function.args.vararg:
         return
@@ -147,7 +147,7 @@ def bind_loop_variables(scene: Scene) -> Iterator[Candidate]:
         )
 
 
-def _is_row(scene: Scene, node: ast.AST, table: ast.expr) -> bool:
+def _is_row(scene: RepairContext, node: ast.AST, table: ast.expr) -> bool:
     """Whether a list is an item of the table, or of one of its rows."""
     parent = scene.source.parent(node)
     return node is not table and isinstance(parent, _LISTS) and (parent is table or _is_row(scene, parent, table))

@@ -9,7 +9,7 @@ from gradscope.diagnose import graphs
 from gradscope.repair.edits import SAME_FIRST_LOSS, SAME_TRAINING, Candidate, Edit, suffixed, without_grad
 from gradscope.repair.rules.carried import without_retaining
 from gradscope.repair.rules.recompute import is_meant_as_constant
-from gradscope.repair.scene import Scene
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name, targets_of
 from gradscope.source.flow import drops_history, follow, last_word
 from gradscope.source.syntax import REFERENCES, brief, elements, is_in_place_call, reads, receiver, text, written_by
@@ -17,7 +17,7 @@ from gradscope.source.syntax import REFERENCES, brief, elements, is_in_place_cal
 _COLLECTORS = ("append", "appendleft", "extend", "insert", "add", "put", "setdefault")
 
 
-def detach_stored(scene: Scene) -> Iterator[Candidate]:
+def detach_stored(scene: RepairContext) -> Iterator[Candidate]:
     if scene.statement is None or scene.finding.code == "illegal-inplace":
         return
     statements = [scene.statement, *_stores_alike(scene, scene.statement)]
@@ -28,7 +28,7 @@ def detach_stored(scene: Scene) -> Iterator[Candidate]:
             yield Candidate(summary, edits, SAME_TRAINING)
 
 
-def make_constant(scene: Scene) -> Iterator[Candidate]:
+def make_constant(scene: RepairContext) -> Iterator[Candidate]:
     """A target or a rollout that was computed before the loop."""
     if scene.statement is None or not is_meant_as_constant(scene):
         return
@@ -48,7 +48,7 @@ def make_constant(scene: Scene) -> Iterator[Candidate]:
         yield from without_retaining(scene, summary, without_grad([outermost]), SAME_FIRST_LOSS)
 
 
-def _ways_to_store(scene: Scene, statements: list[ast.stmt]) -> Iterator[tuple[str, list[Edit]]]:
+def _ways_to_store(scene: RepairContext, statements: list[ast.stmt]) -> Iterator[tuple[str, list[Edit]]]:
     first = statements[0]
     call = first.value if isinstance(first, ast.Expr) else None
     if is_in_place_call(call):
@@ -66,7 +66,7 @@ def _ways_to_store(scene: Scene, statements: list[ast.stmt]) -> Iterator[tuple[s
         yield f"store {brief(nodes[0])} without its history", [suffixed(one, ".detach()") for one in nodes]
 
 
-def _stores_alike(scene: Scene, statement: ast.stmt) -> Iterator[ast.stmt]:
+def _stores_alike(scene: RepairContext, statement: ast.stmt) -> Iterator[ast.stmt]:
     """The next statements, as long as they store in the same way into other holders that the finding names."""
     words = {last_word(name) for name in scene.finding.names if "." in name} - {"grad"}
     for other in scene.following(statement):
@@ -76,7 +76,7 @@ def _stores_alike(scene: Scene, statement: ast.stmt) -> Iterator[ast.stmt]:
         yield other
 
 
-def _stored_values(scene: Scene, statement: ast.stmt) -> list[ast.expr]:
+def _stored_values(scene: RepairContext, statement: ast.stmt) -> list[ast.expr]:
     value = getattr(statement, "value", None)
     if isinstance(statement, ast.Expr):
         value = (
@@ -90,13 +90,13 @@ def _stored_values(scene: Scene, statement: ast.stmt) -> list[ast.expr]:
     return [item for item in items if _carries(scene, item)] or (items if len(items) == 1 else [])
 
 
-def _carries(scene: Scene, node: ast.expr) -> bool:
+def _carries(scene: RepairContext, node: ast.expr) -> bool:
     carriers = follow(scene.source, scene.frames("made", "stored"), drops_history).carriers
     named = {name.text for crossing in scene.record.crossings for name in crossing.names} | set(scene.finding.names)
     return node in carriers or text(node) in named
 
 
-def _incoming(scene: Scene, value: ast.expr) -> list[ast.expr]:
+def _incoming(scene: RepairContext, value: ast.expr) -> list[ast.expr]:
     """In `decay * average + (1 - decay) * sample`, the sample."""
     statement = scene.around(value)[0]
     own = {text(target) for target in targets_of(statement)}
@@ -110,7 +110,7 @@ def _operands(node: ast.expr) -> list[ast.expr]:
     return [*_operands(node.left), *_operands(node.right)] if isinstance(node, ast.BinOp) else [node]
 
 
-def _wants_number(scene: Scene, statement: ast.stmt) -> bool:
+def _wants_number(scene: RepairContext, statement: ast.stmt) -> bool:
     """A number changes the type, so the trial must be able to reach all the code that reads it."""
     if scene.finding.code == "needs-detach":
         refused = next(failure for failure in scene.record.failures if failure.fatal)
@@ -126,7 +126,7 @@ def _wants_number(scene: Scene, statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and receiver(statement.value) is not None
 
 
-def _is_used_at_once(scene: Scene, statement: ast.stmt) -> bool:
+def _is_used_at_once(scene: RepairContext, statement: ast.stmt) -> bool:
     """Whether this iteration's own loss is computed from what is stored, which must then keep its history for now."""
     names = [text(target) for target in targets_of(statement)]
     later = [one for one in scene.following(statement) if scene.holds(one, scene.live_statements)]

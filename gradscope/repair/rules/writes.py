@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from gradscope.record.places import Stack
 from gradscope.repair.aliases import audience_of_rebinding, audience_of_result
-from gradscope.repair.edits import SAME_TRAINING, Audience, Candidate, Edit, Replace, SetKeyword, renamed
-from gradscope.repair.scene import Scene
+from gradscope.repair.edits import SAME_TRAINING, AliasRisk, Candidate, Edit, Replace, SetKeyword, renamed
+from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name, targets_of
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import NAMESPACES, brief, chain_of, is_in_place_call, is_true, keyword, text
@@ -18,7 +18,7 @@ _NO_NEW_TENSOR_FORM = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random
 _MOST_SUSPECTS = 3
 
 
-def out_of_place(scene: Scene) -> Iterator[Candidate]:
+def out_of_place(scene: RepairContext) -> Iterator[Candidate]:
     node, statement = scene.node, scene.statement
     assert statement is not None
     summary = f"make a new tensor in {brief(statement)}"
@@ -30,7 +30,7 @@ def out_of_place(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(summary, [edit], SAME_TRAINING, audience_of_rebinding(scene, statement.target, statement))
 
 
-def drop_inplace(scene: Scene) -> Iterator[Candidate]:
+def drop_inplace(scene: RepairContext) -> Iterator[Candidate]:
     call = scene.call("written")
     if call is None:
         return
@@ -48,7 +48,7 @@ def drop_inplace(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(f"remove inplace=True on line {lines}", edits, SAME_TRAINING, audience)
 
 
-def _without_underscores(scene: Scene, summary: str, call: ast.Call) -> Iterator[Candidate]:
+def _without_underscores(scene: RepairContext, summary: str, call: ast.Call) -> Iterator[Candidate]:
     chains = (chain_of(one) for one in scene.source.ancestors(call) if isinstance(one, ast.Call))
     target, calls = [(call, []), *(chain for chain in chains if call in chain[1])][-1]
     if not calls or any(called_name(one) in _NO_NEW_TENSOR_FORM for one in calls):
@@ -59,7 +59,7 @@ def _without_underscores(scene: Scene, summary: str, call: ast.Call) -> Iterator
     yield _using_result(scene, summary, edits, target, calls[-1])
 
 
-def _using_result(scene: Scene, summary: str, edits: list[Edit], target: ast.expr, call: ast.Call) -> Candidate:
+def _using_result(scene: RepairContext, summary: str, edits: list[Edit], target: ast.expr, call: ast.Call) -> Candidate:
     """For edits after which the call returns a new tensor, and leaves `target` alone."""
     statement = scene.source.parent(call)
     if not isinstance(statement, ast.Expr):
@@ -68,7 +68,7 @@ def _using_result(scene: Scene, summary: str, edits: list[Edit], target: ast.exp
     return Candidate(summary, edits, SAME_TRAINING, audience_of_rebinding(scene, target, statement))
 
 
-def _audience_of_modules(scene: Scene, makers: list[ast.Call], faulty: ast.Call) -> Audience:
+def _audience_of_modules(scene: RepairContext, makers: list[ast.Call], faulty: ast.Call) -> AliasRisk:
     """The flag holds for every call of a module, and not only for the faulty one."""
     stores = (scene.around(one)[0] for one in makers)
     names = {
@@ -78,28 +78,28 @@ def _audience_of_modules(scene: Scene, makers: list[ast.Call], faulty: ast.Call)
     if _writes_to_argument(scene):
         calls.append(faulty)
     found = (
-        Audience.OTHERS
+        AliasRisk.OTHERS
         if isinstance(scene.source.parent(call), ast.Expr)
         else audience_of_result(scene, call.args[0], call)
         for call in calls
         if call.args
     )
-    return max(found, default=Audience.NOBODY)
+    return max(found, default=AliasRisk.NOBODY)
 
 
-def _writes_to_argument(scene: Scene) -> bool:
+def _writes_to_argument(scene: RepairContext) -> bool:
     """A later layer of a sequence gets the result of the layer before it."""
     stack = _writing_stack(scene)
     position = stack.module.rpartition(".")[2] if stack else ""
     return not (position.isdigit() and int(position)) and not scene.is_made_under(len(scene.frames("written")) - 1)
 
 
-def _writing_stack(scene: Scene) -> Stack | None:
+def _writing_stack(scene: RepairContext) -> Stack | None:
     frames = scene.frames("written")
     return next((one for one in scene.record.stacks if one.frames == frames and one.library and one.module), None)
 
 
-def _inplace_modules(scene: Scene) -> list[ast.Call]:
+def _inplace_modules(scene: RepairContext) -> list[ast.Call]:
     """Where the module that wrote may have been made. Those stored under a name on its path come first."""
     stack = _writing_stack(scene)
     if stack is None:
@@ -116,7 +116,7 @@ def _inplace_modules(scene: Scene) -> list[ast.Call]:
     return flagged
 
 
-def _index_in_parent(scene: Scene, call: ast.Call) -> str:
+def _index_in_parent(scene: RepairContext, call: ast.Call) -> str:
     arguments = getattr(scene.source.parent(call), "args", [])
     return str(arguments.index(call)) if isinstance(arguments, list) and call in arguments else ""
 
