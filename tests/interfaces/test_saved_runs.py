@@ -17,7 +17,7 @@ RECORDS = Path(__file__).parents[1] / "records"
 def test_a_saved_run_gives_its_finding(folder):
     report = saved_report(folder)
     assert [finding.code for finding in report.findings] == [folder.name]
-    assert not report.faults
+    assert not report.internal_errors
     assert "# the cause" in report_text(report)
 
 
