@@ -8,6 +8,7 @@ from typing import Literal
 from gradscope.record.graph import Graph, ParameterId
 from gradscope.record.model import Record
 from gradscope.record.places import Span
+from gradscope.remedies import Remedy
 
 CODES = (
     "stale-graph", "double-backward", "modified-inplace", "illegal-inplace", "graph-cut", "unused-input",
@@ -81,16 +82,19 @@ class Finding:
     cause: Site | None
     sites: tuple[Site, ...] = ()  # the other places, in order of time
     names: tuple[str, ...] = ()
-    help: str = ""
+    remedy: Remedy | str = ""  # plain text where the change is not a mechanical one
     notes: tuple[str, ...] = ()
     count: int = 1
     iteration: int | None = None  # when it first happened
     fatal: bool = False  # it ended the script
     parameters: tuple[ParameterId, ...] = ()  # that it concerns
-    remedy: str = ""  # the kind of repair that `help` describes, when it is a mechanical one
     excerpt: GraphExcerpt | None = None
     record: int = 0  # an index into `Report.records`, for `excerpt` and `parameters`
     ranks: tuple[int, ...] = ()  # that showed it, in a run of several processes
+
+    @property
+    def help(self) -> str:
+        return self.remedy if isinstance(self.remedy, str) else self.remedy.help
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ from gradscope.findings import Annotation, Site
 from gradscope.record.facts import Cut
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId
+from gradscope.remedies import Remedy
+from gradscope.remedies.backward import CreateGraph
+from gradscope.remedies.values import KeepTensor, RemoveDetach, Rsample, StackTensors
 from gradscope.source.files import FUNCTIONS, called_name, span_of
 from gradscope.source.flow import Flow, drops_value, follow, last_word
 
@@ -34,8 +37,7 @@ class Account:
     cause: Site | None
     sites: tuple[Site, ...]
     names: tuple[str, ...]
-    advice: str
-    remedy: str
+    advice: Remedy | str
     notes: tuple[str, ...]
     aside: Annotation
 
@@ -109,7 +111,7 @@ def account_of(evidence: Evidence, cut: CutPath, node: int | None = None) -> Acc
     mark = cut.mark
     flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
     owners = evidence.owners(cut.sources)
-    what, advice, remedy = _wording(evidence, cut, owners)
+    what, advice = _wording(evidence, cut, owners)
     cause = evidence.site(mark.stack, f"{what} drops the history here", "cut")
     sites: tuple[Site, ...] = ()
     if mark.kind == "frozen":
@@ -138,7 +140,7 @@ def account_of(evidence: Evidence, cut: CutPath, node: int | None = None) -> Acc
                 cache.span,
             )
             sites = some(switched)
-            advice, remedy = f"clear `{cache.target}` after evaluation, or cache only while torch.is_grad_enabled()", ""
+            advice = f"clear `{cache.target}` after evaluation, or cache only while torch.is_grad_enabled()"
         else:
             cause, sites = (switched, some(computed)) if switched else (computed, ())
             if switch and not isinstance(
@@ -152,7 +154,7 @@ def account_of(evidence: Evidence, cut: CutPath, node: int | None = None) -> Acc
     callers = [name for span in evidence.stack(mark.stack).frames[-2:-1] for name in evidence.source.names_in(span)]
     names = gather(owners[:2] if mark.kind == "frozen" else (), read[:2], flow.names()[:3], owners[:1], callers, read)
     aside = Annotation("cut", what, evidence.span(mark.stack), node, ", ".join(owners[:3]))
-    return Account(what, cause, sites, names, advice, remedy, (INFERRED,) if cut.escape else (), aside)
+    return Account(what, cause, sites, names, advice, (INFERRED,) if cut.escape else (), aside)
 
 
 def _is_guarded(evidence: Evidence, statement: ast.stmt, target: str) -> bool:
@@ -160,83 +162,70 @@ def _is_guarded(evidence: Evidence, statement: ast.stmt, target: str) -> bool:
     return any(last_word(target) in test for test in tests)
 
 
-def _wording(evidence: Evidence, cut: CutPath, owners: list[str]) -> tuple[str, str, str]:
+def _wording(evidence: Evidence, cut: CutPath, owners: list[str]) -> tuple[str, Remedy | str]:
     mark, op = cut.mark, cut.mark.op.strip("_")
     if cut.escape is not None and cut.escape.op in ("numpy", "__array__"):
         return (
             "the way through NumPy",
             "do this computation with torch's own functions, so that it stays in the graph",
-            "",
         )
     node = evidence.source.node_at(evidence.span(mark.stack))
     if mark.kind == "escape" and op == "float" and isinstance(node, ast.Call) and called_name(node) != op:
-        advice = "this call turns tensors into Python numbers: use torch's functions, and torch.stack for a list"
-        return f"`{ast.unparse(node.func)}(...)`", advice, "keep-tensor"
+        return f"`{ast.unparse(node.func)}(...)`", KeepTensor("")
     if mark.kind == "grad-mode" and "loading" in evidence.stack(mark.stack).within:
-        return "`load_state_dict`", "pass computed weights with torch.func.functional_call", ""
+        return "`load_state_dict`", "pass computed weights with torch.func.functional_call"
     if mark.kind == "data" and evidence.stack(mark.stack).library.startswith("torch.nn.utils"):
-        return "copying into parameters", "pass computed weights with torch.func.functional_call", ""
+        return "copying into parameters", "pass computed weights with torch.func.functional_call"
     if mark.kind == "escape":
         call = f"{op}()" if op in ("float", "int") else f".{op}()"
-        return f"`{call}`", f"keep the tensor itself in the loss, and use {call} only for logging", "keep-tensor"
+        return f"`{call}`", KeepTensor("", call)
     if mark.kind == "detach" and evidence.stack(mark.stack).library == "torch.nn.modules.module":
-        return "`state_dict()`", "use named_parameters(): the tensors of a state_dict are detached", ""
+        return "`state_dict()`", "use named_parameters(): the tensors of a state_dict are detached"
     if op == "Variable":
-        return "`Variable(...)`", "use the tensor itself: wrapping it starts a new graph", "remove-detach"
+        return "`Variable(...)`", RemoveDetach("", "Variable(...)")
     if mark.kind == "discrete" and op in ("gt", "ge", "lt", "le", "eq", "ne"):
         return (
             "the comparison",
             "a comparison has no derivative: give the loss the scores themselves, or their sigmoid",
-            "",
         )
     if mark.kind == "copy" and op in ("tensor", "as_tensor", "new_tensor", "asarray"):
-        advice = (
-            "combine tensors with torch.stack or torch.cat, and convert them with .to();"
-            " torch.tensor copies only the values"
-        )
-        return f"`torch.{op}(...)`", advice, "stack"
-    return {
-        "detach": ("`.detach()`", "remove the .detach() from the value that should be trained", "remove-detach"),
-        "data": ("`.data`", "use the tensor itself, not its .data", "remove-detach"),
+        return f"`torch.{op}(...)`", StackTensors("")
+    wordings: dict[str, tuple[str, Remedy | str]] = {
+        "detach": ("`.detach()`", RemoveDetach("")),
+        "data": ("`.data`", RemoveDetach("", ".data")),
         "set-data": (
             "assigning to `.data`",
             "bind the name to the new tensor instead; autograd does not record .data",
-            "",
         ),
         "parameter": (
             "`nn.Parameter(...)`",
             "use the computed tensor as it is, since a Parameter starts a new graph;"
             " torch.func.functional_call runs a module with it",
-            "",
         ),
         "cast": (
             "the cast to integers",
             "keep the value in floating point; to round it, use `x + (x.round() - x).detach()`",
-            "",
         ),
-        "sample": ("`sample()`", "draw with rsample(), or train through log_prob() where there is none", "rsample"),
+        "sample": ("`sample()`", Rsample("")),
         "grad-mode": (
             "switching grad mode off",
             "compute this with grad mode on, or under torch.enable_grad(); to hold weights still,"
             " use requires_grad_(False) on them",
-            "",
         ),
         "gradient": (
             "a backward call without create_graph",
-            "take this gradient with torch.autograd.grad(..., create_graph=True), so that it has a history of its own",
-            "create-graph",
+            CreateGraph(""),
         ),
         "frozen": (
             "freezing",
             f"unfreeze {listed(owners)} before it is to be trained again, by undoing what this line does",
-            "",
         ),
-    }.get(
+    }
+    return wordings.get(
         mark.kind,
         (
             f"`{op}`",
             f"`{op}` has no derivative: give the loss the scores themselves,"
             " their softmax, or a straight-through estimate",
-            "",
         ),
     )

@@ -13,6 +13,8 @@ from gradscope.record.facts import Overwrite
 from gradscope.record.graph import Graph
 from gradscope.record.model import Record
 from gradscope.record.places import Span, StackId
+from gradscope.remedies import Remedy
+from gradscope.remedies.old_graphs import OldGraph, OldGraphRemedy
 from gradscope.repair.edits import UnchangedUntil
 from gradscope.source.files import FUNCTIONS, called_name
 from gradscope.source.syntax import contains
@@ -41,6 +43,11 @@ class Siblings:
 class RepairContext:
     def __init__(self, finding: Finding, record: Record, is_whole: bool) -> None:
         self.finding = finding
+        remedy = finding.remedy
+        self.name = remedy.name if isinstance(remedy, Remedy) else ""  # of what the remedy changes
+        self.aliases = remedy.aliases if isinstance(remedy, OldGraphRemedy) else ()
+        old = remedy.old if isinstance(remedy, OldGraphRemedy) else None
+        self._old = old or OldGraph(Graph([], ()), frozenset())
         self.record = record
         self.is_whole = is_whole  # the run was not cut short, so a trial may well reach the program's last line
         self.evidence = Evidence(record)
@@ -144,11 +151,11 @@ class RepairContext:
 
     @property
     def graph(self) -> Graph:
-        return self.finding.excerpt.graph if self.finding.excerpt else Graph([], ())
+        return self._old.graph
 
     @property
     def survivors(self) -> set[int]:
-        return set(self.finding.excerpt.survivors) if self.finding.excerpt else set()
+        return set(self._old.nodes)
 
     @cached_property
     def nodes(self) -> list[ast.AST]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from gradscope.errors import GradscopeError
 from gradscope.findings import Finding
+from gradscope.remedies import Remedy
+from gradscope.remedies.writes import OutOfPlace
 from gradscope.repair.checks import (
     Check,
     check_ending,
@@ -147,9 +149,14 @@ def _may_have_hidden(finding: Finding, candidate: Candidate, before: Run, fresh:
     retains = any(
         isinstance(edit, SetKeyword) and edit.name == "retain_graph" and edit.value for edit in candidate.edits
     )
-    is_sibling = (fresh.code, fresh.remedy) == (finding.code, finding.remedy)
-    if identity(fresh, after) == identity(finding, before) and fresh.names[:1] == finding.names[:1]:
+    is_sibling = fresh.code == finding.code and type(fresh.remedy) is type(finding.remedy)
+    if identity(fresh, after) == identity(finding, before) and _operand(fresh) == _operand(finding):
         return False
     # Detaching can cut a graph, and rebinding a name can carry one into the next iteration.
-    may_be_caused = fresh.code == "graph-cut" or (finding.remedy, fresh.code) == ("out-of-place", "stale-graph")
+    is_carried = isinstance(finding.remedy, OutOfPlace) and fresh.code == "stale-graph"
+    may_be_caused = fresh.code == "graph-cut" or is_carried
     return is_sibling or (finding.fatal and not retains and not may_be_caused)
+
+
+def _operand(finding: Finding) -> str:
+    return finding.remedy.name if isinstance(finding.remedy, Remedy) else ""

@@ -116,7 +116,7 @@ def stale_report() -> Report:
             Site(span("loss.backward()"), "needed again here", "needed", 2),
         ),
         names=("hidden",),
-        help="cut the history between batches: `hidden = tuple(h.detach() for h in hidden)`",
+        remedy="cut the history between batches: `hidden = tuple(h.detach() for h in hidden)`",
         notes=("retain_graph=True would keep every batch's graph alive",),
         iteration=2,
         excerpt=GraphExcerpt(graph, 2, {old: "iteration 1"}, (Highlight(old, "failing", "already freed"),)),
@@ -158,4 +158,4 @@ def hostile_report() -> Report:
     site = Site(Span(FILE, 9, 9), HOSTILE, "made")
     aside = Annotation("cut", HOSTILE, site.span, inner, HOSTILE)
     story = GraphExcerpt(graph, 1, {inner: HOSTILE}, (Highlight(inner, "failing", HOSTILE),), (aside,))
-    return report_of(record, finding_with(story, title=HOSTILE, cause=site, help=HOSTILE, notes=("```", HOSTILE)))
+    return report_of(record, finding_with(story, title=HOSTILE, cause=site, remedy=HOSTILE, notes=("```", HOSTILE)))

@@ -69,4 +69,4 @@ def repair(folder: Path, program: str) -> Outcome:
     new = found.run.overlay[str(path)].decode().splitlines() if found else old
     lines = list(difflib.unified_diff(old, new, n=0, lineterm=""))[2:]
     changes = [line[0] + line[1:].strip() for line in lines if line[0] in "+-" and line[1:].strip()]
-    return Outcome(changes, [f"{before.alarms[0].code}: {before.alarms[0].remedy}", *messages])
+    return Outcome(changes, [f"{before.alarms[0].code}: {before.alarms[0].help}", *messages])

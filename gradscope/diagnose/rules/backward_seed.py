@@ -46,7 +46,7 @@ def _not_a_tensor(evidence: Evidence, failure: Failure, given: TensorFacts) -> F
         f"{shown} is a {kind}, where backward needs a tensor",
         evidence.site(failure.stack, "only tensors have a graph", "needed"),
         names=gather(evidence.names_at(failure.stack), evidence.tensor_names(given)),
-        help=advice,
+        remedy=advice,
     )
 
 

@@ -12,8 +12,10 @@ from gradscope.diagnose.starvation import cuts_before, without_gradient
 from gradscope.findings import Annotation, Finding, Highlight, Severity, Site
 from gradscope.record.facts import Failure, Segment
 from gradscope.record.graph import Backward, ParameterId
+from gradscope.remedies import Remedy
+from gradscope.remedies.backward import BindLoopVariable, NonReentrant
 
-_NOT_REENTRANT = "pass use_reentrant=False"
+_NOT_REENTRANT = NonReentrant("")
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -52,10 +54,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
                 f"the checkpoint runs with {listed(evidence.owners(skipped))}, and is recomputed with {listed(owners)}"
             )
             label = "this function is called again during backward, and by then it sees other variables"
-            advice = (
-                "pass the module itself to checkpoint, or bind it when the function is made: `lambda x, layer=layer:"
-                " ...`"
-            )
+            advice = BindLoopVariable("")
             call = next(iter(evidence.kept_calls), None)
             yield _finding(
                 evidence, segment, "error", title, label, evidence.owners(skipped), call, advice, set(forward)
@@ -96,7 +95,7 @@ def _finding(
     label: str,
     owners: list[str],
     call: Backward | None,
-    advice: str = _NOT_REENTRANT,
+    advice: Remedy = _NOT_REENTRANT,
     parameters: set[ParameterId] | None = None,
 ) -> Finding:
     return Finding(
@@ -105,9 +104,8 @@ def _finding(
         title,
         evidence.site(segment.call, label, "used"),
         names=gather(owners[:3], evidence.names_at(segment.call)),
-        help=advice,
+        remedy=advice,
         parameters=tuple(sorted(parameters or ())),
-        remedy="non-reentrant" if advice == _NOT_REENTRANT else "bind-late-variable",
         excerpt=evidence.excerpt(
             call,
             Annotation(

@@ -11,6 +11,8 @@ from gradscope.quantities import counted
 from gradscope.record.facts import CallSummary, Failure
 from gradscope.record.places import StackId
 from gradscope.record.training import Event
+from gradscope.remedies import Remedy
+from gradscope.remedies.backward import AddLosses, CreateGraph, DetachShared, RetainFirst
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -49,7 +51,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
 
     marks = (evidence.record.cuts[mark] for node in graph.nodes for mark in node.cuts)
     if not again and any(mark.kind == "gradient" and mark.stack == first.first.stack for mark in marks):
-        remedy, advice = "create-graph", "pass create_graph=True to this call, since its result is part of the loss"
+        remedy: Remedy | str = CreateGraph(name)
         notes.append("retain_graph=True alone would stop the error, and leave that part of the loss with no gradient")
     elif stepped and (not moved or own):
         entry = (
@@ -61,25 +63,16 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         span = evidence.source.narrow(frames[depth], name) if frames else None
         name = name or next((evidence.spoken_name(one.names, one.entered)[0] for one in crossings), "")
         cause = evidence.site(entry, f"{what} enters this loss with its history", "entered", None, span) or freed
-        remedy = "detach-shared"
-        advice = f"use `{name or 'x'}.detach()` here: this loss is not meant to train {listed(evidence.owners(behind))}"
+        remedy = DetachShared(name, listed(evidence.owners(behind)))
         notes.append("retain_graph=True would stop the error, and let this loss's gradients reach the wrong weights")
     elif stepped:
-        remedy, advice = (
-            "",
-            f"the weights moved between the two calls: compute {what} again, or add the losses and step once",
-        )
+        remedy = f"the weights moved between the two calls: compute {what} again, or add the losses and step once"
         notes.append("retain_graph=True would only turn this into an in-place error")
     elif first.first.kind == second.kind == "backward" and not between and consumer is not None:
-        remedy, advice = "add-losses", "add the losses and call backward once; the gradients are the same"
+        remedy = AddLosses(name)
         notes.append("retain_graph=True on the first call only also works, and runs the shared part twice")
-    elif again:
-        remedy, advice = "retain-first", "pass retain_graph=True, since this line runs over the same graph again"
     else:
-        remedy, advice = (
-            "retain-first",
-            "pass retain_graph=True to the first call only; the last call then frees the graph",
-        )
+        remedy = RetainFirst(name, same_line=again)
 
     made_site = evidence.site(
         made,
@@ -97,10 +90,9 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         cause,
         tuple(site for site in some(made_site, freed, needed) if site is not cause),
         gather(name, evidence.flow(made).names()[:3], evidence.source.names_in(cause.span if cause else None)),
-        advice,
+        remedy,
         tuple(notes),
-        parameters=tuple(sorted(behind)) if remedy == "detach-shared" else (),
-        remedy=remedy,
+        parameters=tuple(sorted(behind)) if isinstance(remedy, DetachShared) else (),
         excerpt=GraphExcerpt(graph, failure.iteration, boxed, highlights),
     )
 

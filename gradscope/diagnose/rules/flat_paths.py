@@ -59,7 +59,7 @@ def _through_steps(evidence: Evidence, call: Backward, graph: Graph) -> Iterator
             f"{victim}: the derivative of `{op}` is zero everywhere",
             evidence.site(node.stack, "the result keeps a grad_fn, and passes on only zeros", "cut"),
             names=gather(evidence.names_at(node.stack)[:5], owners),
-            help=_DRAWS.get(node.op.rstrip("0123"))
+            remedy=_DRAWS.get(node.op.rstrip("0123"))
             or f"use a straight-through estimator, `x + (x.{op}() - x).detach()`, or a smooth stand-in",
             iteration=call.iteration,
             parameters=tuple(sorted(cut_off)),
@@ -85,7 +85,7 @@ def _through_softmax(evidence: Evidence, call: Backward, graph: Graph) -> Iterat
         f"{listed(owners)} {verb(owners, 'gets', 'get')} a gradient of zero: a softmax over one value is constant",
         evidence.site(node.stack, f"this takes a softmax of shape {shape_text(node.shape or ())}", "cut"),
         names=gather(evidence.names_at(node.stack)[:5], owners),
-        help="take it along the dimension of the classes; for a single output use a sigmoid, or BCEWithLogitsLoss",
+        remedy="take it along the dimension of the classes; for a single output use a sigmoid, or BCEWithLogitsLoss",
         iteration=call.iteration,
         parameters=tuple(sorted(trained)),
         excerpt=evidence.excerpt(call, Highlight(index, "flat", "derivative is zero")),

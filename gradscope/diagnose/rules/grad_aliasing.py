@@ -14,6 +14,7 @@ from gradscope.record.facts import KeptGradient
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import StackId
 from gradscope.record.training import Event
+from gradscope.remedies.gradients import CloneGrad
 from gradscope.source.flow import drops_value, follow
 
 LIVE_VIEW_USES = 3
@@ -69,7 +70,7 @@ def _kept(evidence: Evidence, kept: KeptGradient, taken: StackId) -> Finding:
             evidence.site(kept.used, "and read here, with the new values", "used"),
         ),
         gather(holders[:3], evidence.names_at(kept.used)[:3], evidence.names_at(taken)),
-        "keep a copy with .grad.clone(), or take the gradients with torch.autograd.grad",
+        CloneGrad(name),
         (".detach() and .data share the memory too",),
         count=kept.count,
         iteration=kept.iteration,
@@ -78,7 +79,6 @@ def _kept(evidence: Evidence, kept: KeptGradient, taken: StackId) -> Finding:
                 {one for call in evidence.record.calls if kept.parameter in call.parameters for one in call.parameters}
             )
         ),
-        remedy="clone-grad",
     )
 
 
@@ -115,8 +115,7 @@ def _shared(evidence: Evidence) -> Iterator[Finding]:
                 evidence.site(step.stack, "this step applies what is left", "stepped"),
             ),
             gather(evidence.names_at(assigned), owners),
-            "assign a copy: .grad.clone()",
+            CloneGrad("", assigned=True),
             count=max(counts.values()),
             parameters=tuple(index for index, one in enumerate(evidence.record.parameters) if one.gradients),
-            remedy="clone-grad",
         )

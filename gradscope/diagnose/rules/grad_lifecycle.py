@@ -16,6 +16,8 @@ from gradscope.findings import Finding, Severity
 from gradscope.record.facts import CallSummary
 from gradscope.record.graph import ParameterId
 from gradscope.record.training import Event, History
+from gradscope.remedies import Remedy
+from gradscope.remedies.gradients import AddZeroGrad, MoveZeroGrad, StepAfterBackward
 from gradscope.source.files import span_of
 
 WASTED_SHARE = 0.3
@@ -85,7 +87,6 @@ def _never_cleared(evidence: Evidence, history: History, parameters: set[Paramet
             continue
         step, owners = events[second], evidence.owners(parameters)
         optimizer = "" if step.optimizer is None else evidence.optimizer_name(step.optimizer)
-        clear = f"call {optimizer}.zero_grad()" if optimizer else "set each .grad to None"
         decayed = any(one.kind == "modify" and not evidence.stack(one.stack).library for one in between)
         late = events[-1].stack if events[-1].kind == "clear" else None
         adding = evidence.site(added.stack, "this adds to the gradients of earlier iterations", "backward")
@@ -105,10 +106,9 @@ def _never_cleared(evidence: Evidence, history: History, parameters: set[Paramet
                 evidence.site(late, "they are cleared only here", "cleared"),
             ),
             gather(optimizer, owners[:3], evidence.names_at(step.stack), evidence.parameter_name(min(parameters))),
-            f"{clear} once for each update, before the backward call or after the update",
+            AddZeroGrad(optimizer),
             iteration=history.iteration,
             parameters=tuple(sorted(parameters)),
-            remedy="add-zero-grad",
         )
     return None
 
@@ -143,11 +143,10 @@ def _leak(evidence: Evidence, history: History, parameters: set[ParameterId]) ->
                 evidence.site(own.stack, "this step applies both", "stepped"),
             ),
             gather(optimizer, owners[:3], other),
-            f"call {optimizer}.zero_grad() just before the backward call of its own loss",
+            AddZeroGrad(optimizer, after_other_loss=True),
             count=max(history.counts.values()),
             iteration=history.iteration,
             parameters=tuple(sorted(parameters)),
-            remedy="add-zero-grad",
         )
     return None
 
@@ -244,24 +243,24 @@ def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
     backward = evidence.site(filled.stack, "the gradients are computed here", "backward")
     cleared = evidence.site(clear, "and erased here, unused", "cleared")
     step = evidence.site(optimizer.stepped, "this step has no gradient to apply", "stepped")
-    remedy, severity = "move-zero-grad", "warning"
+    severity = "warning"
+    advice: Remedy | str
     if not optimizer.steps:
         if any(record.parameters[one].moved for one in held):
             return None
-        title, advice, remedy = (
+        title, advice = (
             f"`{name}` never steps, so nothing learns",
             f"call {name}.step() after the backward call",
-            "",
         )
         cause, sites = backward, some(cleared)
     elif optimizer.empty_steps * 2 > optimizer.steps and _steps_first(evidence, filled, index):
-        title, remedy = f"`{name}` steps before the backward call, so nothing learns", "step-after-backward"
-        cause, sites, advice = step, some(backward, cleared), "call backward first, then step"
+        title = f"`{name}` steps before the backward call, so nothing learns"
+        cause, sites, advice = step, some(backward, cleared), StepAfterBackward(name)
     else:
         title = f"gradients are erased before any step uses them, {lost} times in {call.count} backward calls"
         cause = evidence.site(clear, "this erases gradients that no step has used", "cleared")
         sites = some(backward, evidence.site(optimizer.stepped, "the step comes only here", "stepped"))
-        advice = f"call {name}.zero_grad() only after {name}.step()"
+        advice = MoveZeroGrad(name)
         if (
             not used
             and optimizer.empty_steps * 2 <= optimizer.steps
@@ -278,7 +277,6 @@ def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
         advice,
         count=lost,
         parameters=tuple(sorted(held)),
-        remedy=remedy,
     )
 
 

@@ -50,7 +50,6 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         gather(account.names, name),
         account.advice,
         (*account.notes, _WRONG_FIX),
-        remedy=account.remedy,
         excerpt=_until_the_cut(evidence, cut, account.aside),
     )
 
@@ -70,7 +69,6 @@ def _not_a_tensor(evidence: Evidence, failure: Failure) -> Finding | None:
         gather(name, account.names),
         account.advice,
         account.notes,
-        remedy=account.remedy,
         excerpt=_until_the_cut(evidence, cut, account.aside),
     )
 
@@ -184,7 +182,6 @@ def _silent(
         account.notes,
         count=cut.mark.count,
         iteration=call.iteration,
-        remedy=account.remedy,
         excerpt=evidence.excerpt(call, account.aside),
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
 from gradscope.diagnose.phrases import listed, verb
@@ -12,6 +13,7 @@ from gradscope.diagnose.starvation import without_gradient
 from gradscope.findings import Annotation, Finding, GraphExcerpt, Highlight, Severity
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.facts import Holder, LiveNodes
+from gradscope.remedies.old_graphs import DetachCarried, DetachStored, EvaluateWithoutGrad, OldGraph, OldGraphRemedy
 from gradscope.source.files import FUNCTIONS
 
 SHORTEST_GROWTH = 5  # iterations
@@ -124,25 +126,21 @@ def _tell(evidence: Evidence, pile: LiveNodes, holder: Holder, group: list[Holde
         else None
     )
     statement = binding.statement if binding else None
+    remedy: OldGraphRemedy
     if retained:
-        remedy, advice = (
-            "detach-carried",
-            f"cut the history after each update, `{name} = {name}.detach()`, and remove retain_graph=True",
-        )
+        remedy = DetachCarried(name, retained=True)
     elif not _leaking_iterations(evidence, pile) or (size and not evidence.record.calls):
-        remedy, advice = "no-grad", "compute this under torch.no_grad(), since no backward call follows"
-        advice += "; model.eval() does not switch autograd off" * (not _leaking_iterations(evidence, pile))
+        remedy = EvaluateWithoutGrad(name, in_evaluation=not _leaking_iterations(evidence, pile))
     elif isinstance(statement, ast.AugAssign) or (store and store.kind == "collect"):
-        remedy, advice = (
-            "detach-stored",
-            "keep the value without its history: .item() for a number, .detach() for a tensor",
-        )
+        remedy = DetachStored(name, "log")
     else:
-        remedy, advice = "detach-stored", f"update {who} from detached values, or under torch.no_grad()"
+        remedy = DetachStored(next(iter(spoken), name), "average")
+    names = gather(binding.target if binding else "", name, peers, evidence.flow(holder.made).names())
     graph = None if holder.graph is None else evidence.record.graphs[holder.graph]
     story = None
     if graph is not None:
         survivors = {at: f"iteration {holder.iteration - node.age}" for at, node in enumerate(graph.nodes) if node.age}
+        remedy = replace(remedy, old=OldGraph(graph, frozenset(survivors)))
         newest = max(graph.roots, key=lambda root: graph.nodes[root].order)
         aside = Annotation(
             "holder", f"{name} holds {counted(holder.nodes, 'node')}", binding.span if binding else None, newest
@@ -154,11 +152,10 @@ def _tell(evidence: Evidence, pile: LiveNodes, holder: Holder, group: list[Holde
         f"{who} {verb(spoken, 'keeps', 'keep')} the graph of every {unit} alive",
         evidence.site(holder.made, "kept here, with its history", "stored", None, binding.span if binding else None),
         sites,
-        gather(binding.target if binding else "", name, peers, evidence.flow(holder.made).names()),
-        advice,
+        names,
+        replace(remedy, aliases=names),
         (f"each {unit} adds about {counted(round(nodes), 'node')} and {held}",),
         count=_leaking_iterations(evidence, pile) or pile.peak,
         iteration=pile.iteration,
-        remedy=remedy,
         excerpt=story,
     )

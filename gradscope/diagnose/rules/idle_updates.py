@@ -35,7 +35,7 @@ def in_optimizers(evidence: Evidence) -> Iterator[Finding]:
                 f"{counted(optimizer.steps, 'step')} of `{name}` changed nothing in {listed(owners)}",
                 evidence.site(mark.stack, "this makes a new tensor, and leaves the parameter as it was", "stepped"),
                 names=gather(name, owners[:3], evidence.names_at(mark.stack), optimizer.kind),
-                help="update each parameter in place, as in `p.sub_(update)`",
+                remedy="update each parameter in place, as in `p.sub_(update)`",
                 parameters=tuple(sorted(held)),
             )
 
@@ -60,7 +60,7 @@ def in_loops(evidence: Evidence) -> Iterator[Finding]:
                 f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: the update only rebinds `{name}`",
                 evidence.site(stack, "this makes a new tensor, and leaves the parameter as it was", "stepped"),
                 names=gather(name, owners[:3]),
-                help=f"update each parameter in place under torch.no_grad(), as in `{name} -= step`",
+                remedy=f"update each parameter in place under torch.no_grad(), as in `{name} -= step`",
                 parameters=tuple(sorted(read)),
             )
 

@@ -10,6 +10,8 @@ from gradscope.diagnose.phrases import named
 from gradscope.findings import Finding
 from gradscope.record.facts import Failure, TensorFacts
 from gradscope.record.places import StackId
+from gradscope.remedies import Remedy
+from gradscope.remedies.writes import DropInplace, OutOfPlace, WriteWithoutGrad
 
 _DATA_NOTE = "writing through .data would also silence the error, and hide later faults from torch's checks"
 
@@ -56,22 +58,18 @@ def _to_leaf(evidence: Evidence, failure: Failure, tensor: TensorFacts, name: st
     is_update = not any(one.requires_grad and not one.leaf for one in failure.operands[1:])
     is_weight = leaf.declared or bool(leaf.gradients or leaf.differentiated)
     if is_weight and (is_update or leaf.gradients):
-        remedy, advice = "no-grad", "change weights under `with torch.no_grad():`"
+        remedy: Remedy | str = WriteWithoutGrad(leaf_name)
     elif is_weight:
-        remedy, advice = (
-            "",
+        remedy = (
             "to set the weight, write under torch.no_grad(); to train through it,"
-            f" compute a new tensor from `{leaf_name}`; torch.func.functional_call runs a module with it",
+            f" compute a new tensor from `{leaf_name}`; torch.func.functional_call runs a module with it"
         )
     elif failure.op == "__setitem__" and leaf.optimizers:
-        remedy, advice = "", f"write into a .clone() of `{leaf_name}`, or under torch.no_grad() if this sets its values"
+        remedy = f"write into a .clone() of `{leaf_name}`, or under torch.no_grad() if this sets its values"
     elif failure.op == "__setitem__":
-        remedy, advice = (
-            "",
-            f"make `{leaf_name}` without requires_grad: it gains a history from what is written into it",
-        )
+        remedy = f"make `{leaf_name}` without requires_grad: it gains a history from what is written into it"
     else:
-        remedy, advice = "out-of-place", f"make a new tensor instead: {out_of_place(evidence, failure.stack)}"
+        remedy = OutOfPlace(name, out_of_place(evidence, failure.stack))
     what = f"a view of the leaf `{leaf_name}`" if tensor.view else "a leaf that requires grad"
     viewed = evidence.site(tensor.made, "the view is taken here", "made") if tensor.view else None
     cause = evidence.site(failure.stack, "written in place here, with grad mode on", "written")
@@ -83,9 +81,8 @@ def _to_leaf(evidence: Evidence, failure: Failure, tensor: TensorFacts, name: st
         cause,
         some(evidence.site(leaf.born, f"`{leaf_name}` becomes a leaf here", "born"), viewed),
         names,
-        advice,
+        remedy,
         (_DATA_NOTE,),
-        remedy=remedy,
     )
 
 
@@ -109,8 +106,7 @@ def _to_view(evidence: Evidence, failure: Failure, tensor: TensorFacts, name: st
             evidence.site(failure.stack, "and the view is used here", "used") if earlier else None,
         ),
         gather(names, evidence.names_at(stack)),
-        f"make a new tensor instead: {out_of_place(evidence, stack)}; or .clone() the view where it is made",
-        remedy="out-of-place",
+        OutOfPlace(name, out_of_place(evidence, stack), of_view=True),
     )
 
 
@@ -121,8 +117,7 @@ def _with_out_argument(evidence: Evidence, failure: Failure) -> Finding:
         f"`{failure.op}` writes to out= while one of its arguments requires grad",
         evidence.site(failure.stack, "autograd cannot record a call with out=", "written"),
         names=gather(evidence.names_at(failure.stack)),
-        help="remove out= and use the result; if no gradient is wanted here, run the call under torch.no_grad()",
-        remedy="drop-inplace",
+        remedy=DropInplace("", "out="),
     )
 
 

@@ -12,6 +12,8 @@ from gradscope.diagnose.rules.illegal_inplace import out_of_place
 from gradscope.findings import Annotation, Finding, Highlight
 from gradscope.record.facts import CompiledOp, Failure, Overwrite, Write
 from gradscope.record.graph import Backward
+from gradscope.remedies import Remedy
+from gradscope.remedies.writes import CloneSaved, DropInplace, MoveStep, MoveWrite, OutOfPlace
 
 _KEEPS_RESULT = {"relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax", "sqrt", "rsqrt", "reciprocal", "tan"}
 _KEEPS_NOTHING = {"add", "sub", "iadd", "isub", "sum", "mean", "cat", "stack", "clone", "neg", "size", "detach"}
@@ -57,7 +59,7 @@ def _tell(evidence: Evidence, call: Backward, index: int, overwrite: Overwrite) 
         name = evidence.parameter_name(tensor.parameter) if tensor.parameter is not None else next(iter(targets), "")
     what = named(name)
     op = graphs.spoken(node.op)
-    remedy, advice, by = _advice(evidence, write, name or "the tensor", tensor.parameter is not None)
+    remedy, by = _advice(evidence, write, name, tensor.parameter is not None)
     kept = "its result" if overwrite.slot.startswith("result") else what
     saved = evidence.site(node.stack, f"`{op}` saves {kept} here for its backward", "saved")
     written = evidence.site(stack, f"{what} is overwritten here{by}", "written")
@@ -81,9 +83,8 @@ def _tell(evidence: Evidence, call: Backward, index: int, overwrite: Overwrite) 
             evidence.stack(stack).module,
             evidence.names_at(node.stack),
         ),
-        advice,
+        remedy,
         tuple(notes),
-        remedy=remedy,
         excerpt=evidence.excerpt(
             call,
             Highlight(index, "saved", f"saved {name}".strip()),
@@ -92,52 +93,31 @@ def _tell(evidence: Evidence, call: Backward, index: int, overwrite: Overwrite) 
     )
 
 
-def _advice(evidence: Evidence, write: Write | None, name: str, is_weight: bool) -> tuple[str, str, str]:
-    """The remedy, its wording, and who wrote."""
+def _advice(evidence: Evidence, write: Write | None, name: str, is_weight: bool) -> tuple[Remedy | str, str]:
+    """The remedy, and who wrote."""
     if write is None:
-        return "clone-saved", f"give this operation its own copy: {name}.clone()", ""
+        return CloneSaved(name, "unseen"), ""
     stack = evidence.stack(write.stack)
     if write.optimizer is not None:
-        step = f"{evidence.optimizer_name(write.optimizer)}.step()"
-        advice = (
-            f"call {step} after the last backward call over this graph, or run the forward pass again after the step"
-        )
-        return "move-step", advice, " by the step"
+        return MoveStep(evidence.optimizer_name(write.optimizer)), " by the step"
     if write.op.startswith("embedding"):
-        advice = (
-            "max_norm rescales the table on each lookup: do the lookup first,"
-            f" or use {name}.clone() in the earlier operation"
-        )
-        return "clone-saved", advice, " by max_norm"
+        return CloneSaved(name, "max_norm"), " by max_norm"
     if stack.library.startswith("torch.nn.modules") and not write.op.endswith("_"):
         if "norm" in write.op:
-            return (
-                "",
-                "run the module once over the joined batches, or backpropagate before its next call",
-                f" by `{stack.module}`",
-            )
-        return "drop-inplace", f"remove inplace=True from `{stack.module}`", f" by `{stack.module}` (inplace=True)"
+            advice = "run the module once over the joined batches, or backpropagate before its next call"
+            return advice, f" by `{stack.module}`"
+        return DropInplace(stack.module), f" by `{stack.module}` (inplace=True)"
     if is_weight:
-        return "move-write", "change the weight after the backward call, or before the forward pass", ""
+        return MoveWrite(name), ""
     if write.op == "__setitem__":
-        advice = (
-            f"write into a copy of `{name}`, or .clone() what is read from it;"
-            " rows built in a loop can be collected in a list and stacked"
-        )
-        return "clone-saved", advice, ""
-    if write.op in ("copy_", "fill_", "zero_", ".data =") or write.op.removesuffix("_") in (
-        "normal",
-        "uniform",
-        "random",
-    ):
-        return (
-            "clone-saved",
-            f"write after the backward call, or let the earlier operation use a .clone() of `{name}`",
-            "",
-        )
-    if "inplace" in evidence.source.text(stack.span, 400) or "out=" in evidence.source.text(stack.span, 400):
-        return "drop-inplace", "let this call return a new tensor: remove inplace=True or out=", ""
-    return "out-of-place", f"make a new tensor instead: {out_of_place(evidence, write.stack)}", ""
+        return CloneSaved(name, "element"), ""
+    if write.op in ("copy_", "fill_", "zero_", ".data =", "normal_", "uniform_", "random_"):
+        return CloneSaved(name, "refill"), ""
+    if "inplace" in evidence.source.text(stack.span, 400):
+        return DropInplace(""), ""
+    if "out=" in evidence.source.text(stack.span, 400):
+        return DropInplace("", "out="), ""
+    return OutOfPlace(name, out_of_place(evidence, write.stack)), ""
 
 
 def _in_compiled_code(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -165,9 +145,8 @@ def _in_compiled_code(evidence: Evidence, failure: Failure) -> Finding | None:
                 evidence.site(write.stack, f"{named(name)} is overwritten here", "written"),
                 some(evidence.site(saver.stack, f"`{saver.op}` saves it here", "saved")),
                 gather(name, names),
-                f"make a new tensor instead: {out_of_place(evidence, write.stack)}",
+                OutOfPlace(name, out_of_place(evidence, write.stack)),
                 ("sight ends at torch.compile: the write is inferred from the graph that it captured",),
-                remedy="out-of-place",
             )
     return None
 

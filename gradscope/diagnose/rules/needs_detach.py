@@ -9,6 +9,9 @@ from gradscope.diagnose.evidence import Evidence, gather, readable, some
 from gradscope.diagnose.phrases import named
 from gradscope.findings import Finding, Site
 from gradscope.record.facts import Failure, TensorFacts
+from gradscope.remedies import Remedy
+from gradscope.remedies.old_graphs import DetachStored
+from gradscope.remedies.values import DetachUsed, NoGradForInference
 from gradscope.source.flow import drops_value, follow
 
 _CONSUMERS = {
@@ -35,19 +38,16 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     store = None if tensor.leaf or direct or not held else evidence.store(tensor.made, held)
     name = store.target if store else spelled or next(iter(evidence.names_at(failure.stack)), "")
     refused = evidence.site(failure.stack, f"{consumer} refuses it here", "used")
+    names = gather(name, texts[:4], evidence.flow(tensor.made).names(), evidence.names_at(failure.stack))
     if store is not None:
         cause = evidence.site(tensor.made, f"stored in `{name}` here, with its graph", "stored", None, store.span)
-        how = ".item()" if not tensor.shape and consumer == "NumPy" else ".detach()"
-        advice, remedy = f"store the value without its history: add {how} here", "detach-stored"
+        is_number = not tensor.shape and consumer == "NumPy"
+        remedy: Remedy | str = DetachStored(name, "number" if is_number else "tensor", aliases=names)
     else:
         cause, refused = refused, None
-        call = "detach().numpy()" if consumer == "NumPy" else "detach().clone()"
-        advice, remedy = f"drop the history first: `{name or 'tensor'}.{call}`", "detach-used"
+        remedy = DetachUsed(name, "numpy()" if consumer == "NumPy" else "clone()")
         if consumer == "deepcopy" and not direct:
-            advice, remedy = (
-                f"copy the state_dict() instead, or replace `{name}` with a detached tensor before copying",
-                "",
-            )
+            remedy = f"copy the state_dict() instead, or replace `{name}` with a detached tensor before copying"
     made = evidence.site(tensor.made, "its history is made here", "made")
     return Finding(
         "needs-detach",
@@ -55,12 +55,11 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         f"{named(name)} {'requires grad' if tensor.leaf else 'holds a graph'}, which {consumer} cannot take",
         cause,
         some(made if made and cause and made.line != cause.line and not tensor.leaf else None, refused),
-        gather(name, texts[:4], evidence.flow(tensor.made).names(), evidence.names_at(failure.stack)),
-        advice,
+        names,
+        remedy,
         ("if this value is meant to reach a loss, detaching cuts its gradient: keep the computation in torch",)
         if not store
         else (),
-        remedy=remedy,
     )
 
 
@@ -82,7 +81,5 @@ def _inference_tensor(evidence: Evidence, failure: Failure, tensor: TensorFacts)
         cause,
         tuple(site for site in some(switched, born, used) if site is not cause),
         gather(name, texts[:5], [step.target for step in steps]),
-        "use torch.no_grad() in place of inference_mode for values that training uses later,"
-        " or .clone() them outside it",
-        remedy="no-grad-for-inference",
+        NoGradForInference(name),
     )

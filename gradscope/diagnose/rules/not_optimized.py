@@ -16,6 +16,8 @@ from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span
 from gradscope.record.training import Parameter
+from gradscope.remedies import Remedy
+from gradscope.remedies.gradients import RegisterModules
 
 _UNREGISTERED, _LATE, _LEFT_OUT = (
     "it is not registered with its module",
@@ -33,9 +35,8 @@ _OF_SEVERAL = {
 class Reason:
     why: str
     cause: Site | None
-    advice: str
+    advice: Remedy | str
     severity: Severity = "warning"
-    remedy: str = ""
     idle: frozenset[ParameterId] = frozenset()  # what an optimizer holds in their place
 
 
@@ -134,16 +135,16 @@ def _reason(
     twins |= frozenset(replaced)
     if one.unregistered and one.instances == 1:
         container = one.unregistered != one.name
-        advice = "wrap it in nn.Parameter as the last step, after any .to(), .cuda() or arithmetic"
+        advice: Remedy | str = "wrap it in nn.Parameter as the last step, after any .to(), .cuda() or arithmetic"
         if container:
-            advice = "hold modules in nn.ModuleList or nn.ModuleDict, and parameters in nn.ParameterList"
+            advice = RegisterModules(one.unregistered)
         store = evidence.store(one.born, [one.unregistered])
         label = (
             f"`{one.unregistered}` is a plain {'container' if container else 'tensor'},"
             " which .parameters() does not see"
         )
         cause = evidence.site(one.born, label, "stored", None, store.span if store else None)
-        return Reason(_UNREGISTERED, cause, advice, remedy="module-list" if container else "")
+        return Reason(_UNREGISTERED, cause, advice)
     if not one.declared and not twins:
         return None  # inputs often require grad
     if one.optimizers:
@@ -243,7 +244,6 @@ def _tell(evidence: Evidence, reason: Reason, parameters: set[ParameterId], opti
         (f"{counted(len(parameters), 'tensor')} got gradients that nothing applied or read",),
         count=first.gradients,
         parameters=tuple(sorted(parameters | reason.idle)),
-        remedy=reason.remedy,
         excerpt=evidence.excerpt(call, *(Highlight(index, "origin", "in no optimizer") for index in leaves[:6]))
         if leaves
         else None,

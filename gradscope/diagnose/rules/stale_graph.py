@@ -15,6 +15,17 @@ from gradscope.quantities import counted
 from gradscope.record.facts import Crossing, Failure
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.places import Span, StackId
+from gradscope.remedies.old_graphs import (
+    DetachCarried,
+    DetachStored,
+    FreshDefault,
+    MakeConstant,
+    OldGraph,
+    OldGraphRemedy,
+    Recompute,
+    ResetSum,
+    UseFunctionalCall,
+)
 from gradscope.source.files import called_name, span_of
 from gradscope.source.flow import Step, last_word
 
@@ -160,7 +171,10 @@ def _tell(evidence: Evidence, call: Backward, graph: Graph, culprit: int, failed
         for one in everything - otherwise
         if evidence.is_trained(one) or evidence.record.parameters[one].differentiated
     }
-    remedy, advice, at = _advice(evidence, carrier, only_here)
+    remedy, at = _advice(evidence, carrier, only_here)
+    names = gather(carrier.name, carrier.names, evidence.flow(carrier.made).names())
+    if isinstance(remedy, OldGraphRemedy):
+        remedy = replace(remedy, old=OldGraph(graph, frozenset(old)), aliases=names)
 
     module = evidence.stack(carrier.made).module
     by = f" by `{module}`" if module else ""
@@ -188,7 +202,7 @@ def _tell(evidence: Evidence, call: Backward, graph: Graph, culprit: int, failed
     highlights = [Highlight(producer, "carrier", carrier.name)]
     highlights += [Highlight(culprit, "failing", "needed again")] if failed else []
     notes = []
-    if only_here and remedy.startswith("detach"):
+    if only_here and isinstance(remedy, (DetachCarried, DetachStored)):
         notes.append(
             f"{listed(evidence.owners(only_here))} would then get no gradient:"
             " use the value in the iteration that makes it"
@@ -199,10 +213,9 @@ def _tell(evidence: Evidence, call: Backward, graph: Graph, culprit: int, failed
         f"iteration {call.iteration} backpropagates into {whose}",
         cause,
         tuple(others),
-        gather(carrier.name, carrier.names, evidence.flow(carrier.made).names()),
-        advice,
+        names,
+        remedy,
         tuple(notes),
-        remedy=remedy,
         excerpt=GraphExcerpt(graph, call.iteration, survivors, tuple(highlights)),
     )
 
@@ -233,85 +246,42 @@ def _carrier(
     return Carrier(made, entered, name, [*others, *texts], entry, store, crossings, outside)
 
 
-def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[str, str, Span | None]:
-    """The remedy, its wording, and the line to change when that is not where the old graph enters."""
+def _advice(evidence: Evidence, carrier: Carrier, only_here: set[int]) -> tuple[OldGraphRemedy | str, Span | None]:
+    """The remedy, and the line to change when that is not where the old graph enters."""
     name, store = carrier.name or evidence.source.text(evidence.span(carrier.made)) or "x", carrier.store
-    frozen = f"; detaching it would silently freeze {listed(evidence.owners(only_here))}" if only_here else ""
+    trained = listed(evidence.owners(only_here))
     if any(crossing.declared for crossing in carrier.crossings):
-        advice = (
-            "do not write generated weights into the module; pass them with torch.func.functional_call(module, weights,"
-            " inputs). Overwriting or zero_() replaces the values and keeps the history"
-        )
-        return "functional-call", advice, store.span if store else evidence.span(carrier.made)
+        return UseFunctionalCall(name), store.span if store else evidence.span(carrier.made)
+    binding = store or evidence.binding(carrier.made)
+    bound = binding.span if binding else evidence.span(carrier.made)
     if name in map(evidence.parameter_name, only_here):
         advice = (
             f"change `{name}` in place under torch.no_grad(), as in `{name}.copy_(...)`:"
             " rebinding the name leaves the trained tensor behind"
         )
-        binding = store or evidence.binding(carrier.made)
-        return "", advice, binding.span if binding else evidence.span(carrier.made)
+        return advice, bound
     if cache := _cache(evidence, carrier):
-        if only_here:
-            return "recompute", f"compute `{name}` on every forward pass instead of caching it{frozen}", cache
-        return (
-            "detach-stored",
-            f"cache `{name}` without its history: detach it, or compute it under torch.no_grad()",
-            cache,
-        )
+        return Recompute(name, True, trained) if only_here else DetachStored(name, "cache"), cache
     if carrier.from_outside:
-        binding = store or evidence.binding(carrier.made)
-        at = binding.span if binding else evidence.span(carrier.made)
-        if only_here:
-            return (
-                "recompute",
-                f"compute `{name}` inside the loop, so that each iteration has its own graph{frozen}",
-                at,
-            )
-        advice = (
-            f"make `{name}` a constant with .detach() or torch.no_grad(); if gradients should flow through it,"
-            " compute it inside the loop"
-        )
-        return "detach-made", advice, at
+        return Recompute(name, False, trained) if only_here else MakeConstant(name), bound
     if store is not None and store.kind == "collect":
         if default := _mutable_default(evidence, store):
-            return (
-                "fresh-container",
-                f"the default of `{name}` is made once and shared by all calls; make a new list inside the function",
-                default,
-            )
-        advice = f"empty `{name}` in each iteration; if old entries are meant to stay, store them with .detach()"
-        return "detach-stored", advice, store.span
+            return FreshDefault(name), default
+        return DetachStored(name, "entries"), store.span
     if store is not None:
         statement = store.statement
-        rebinds = isinstance(statement, ast.Assign) and not isinstance(statement.targets[0], ast.Subscript)
-        how = (
-            f"`{name} = {_detached(name, carrier.names)}` after each backward call, or detach the value that is stored"
-        )
-        return (
-            "detach-stored",
-            "cut the history between iterations:"
-            f" {how if rebinds else f'detach the value that is written into `{name}`'}",
-            store.span,
-        )
-    if isinstance(
-        statement_at := evidence.source.statement_at(evidence.span(carrier.entered)), (ast.AugAssign, ast.Assign)
-    ) and _is_running_sum(statement_at):
-        return (
-            "reset-sum",
-            f"start `{name}` from zero after each backward call, or add only detached values to it",
-            None,
-        )
+        if isinstance(statement, ast.Assign) and not isinstance(statement.targets[0], ast.Subscript):
+            return DetachStored(name, "state", f"{name} = {_detached(name, carrier.names)}"), store.span
+        return DetachStored(name, "element"), store.span
+    entering = evidence.source.statement_at(evidence.span(carrier.entered))
+    if isinstance(entering, (ast.AugAssign, ast.Assign)) and _is_running_sum(entering):
+        return ResetSum(name), None
     plain = [
         one
         for one in dict.fromkeys([name, *carrier.names])
         if carrier.entry and evidence.source.mentions(carrier.entry, one)
     ]
-    return (
-        "detach-carried",
-        "cut the history between iterations:"
-        f" {' and '.join(f'`{one} = {_detached(one, carrier.names)}`' for one in plain or [name])}",
-        None,
-    )
+    return DetachCarried(name, tuple(f"{one} = {_detached(one, carrier.names)}" for one in plain or [name])), None
 
 
 def _detached(name: str, known: list[str]) -> str:

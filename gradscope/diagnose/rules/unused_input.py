@@ -7,6 +7,7 @@ from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, verb
 from gradscope.findings import Annotation, Finding
 from gradscope.record.facts import Failure
+from gradscope.remedies import Remedy
 
 _WRONG_FIX = "allow_unused=True would return None and hide this; use it only where an input is idle on purpose"
 
@@ -37,7 +38,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
             "it is a new tensor, made beside the one that was used",
             evidence.site(tensor.made, f"`{name}` is made here, and the output never uses it", "made"),
         )
-        advice = (
+        advice: Remedy | str = (
             "take the gradient of the tensor that the forward pass used, and slice or reshape that;"
             " or compute the output from this one"
         )

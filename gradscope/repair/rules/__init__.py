@@ -4,6 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from gradscope.remedies.backward import (
+    AddLosses,
+    BindLoopVariable,
+    CreateGraph,
+    DetachShared,
+    NonReentrant,
+    RetainFirst,
+)
+from gradscope.remedies.gradients import AddZeroGrad, CloneGrad, MoveZeroGrad, RegisterModules, StepAfterBackward
+from gradscope.remedies.old_graphs import (
+    DetachCarried,
+    DetachStored,
+    EvaluateWithoutGrad,
+    FreshDefault,
+    MakeConstant,
+    Recompute,
+    ResetSum,
+    UseFunctionalCall,
+)
+from gradscope.remedies.values import DetachUsed, KeepTensor, NoGradForInference, RemoveDetach, Rsample, StackTensors
+from gradscope.remedies.writes import CloneSaved, DropInplace, MoveStep, MoveWrite, OutOfPlace, WriteWithoutGrad
 from gradscope.repair.edits import AliasRisk, Candidate
 from gradscope.repair.rules import (
     backward,
@@ -22,19 +43,19 @@ from gradscope.repair.scene import RepairContext
 
 _Rule = Callable[[RepairContext], Iterator[Candidate]]
 
-_RULES: dict[str, tuple[_Rule, ...]] = {
-    "detach-carried": (carried.detach_between_iterations, carried.detach_on_entry),
-    "detach-stored": (stored.detach_stored, carried.detach_between_iterations, carried.empty_container),
-    "detach-made": (recompute.move_constant_term, stored.make_constant),
-    "reset-sum": (carried.reset_sum,),
-    "recompute": (recompute.drop_cache, recompute.move_into_loop, recompute.make_property),
-    "fresh-container": (small.fresh_default,),
-    "functional-call": (small.detach_overwritten_weight,),
-    "detach-shared": (backward.detach_shared,),
-    "add-losses": (backward.add_losses, backward.retain_first),
-    "retain-first": (backward.retain_first,),
-    "create-graph": (backward.create_graph,),
-    "out-of-place": (
+_RULES: dict[type, tuple[_Rule, ...]] = {
+    DetachCarried: (carried.detach_between_iterations, carried.detach_on_entry),
+    DetachStored: (stored.detach_stored, carried.detach_between_iterations, carried.empty_container),
+    MakeConstant: (recompute.move_constant_term, stored.make_constant),
+    ResetSum: (carried.reset_sum,),
+    Recompute: (recompute.drop_cache, recompute.move_into_loop, recompute.make_property),
+    FreshDefault: (small.fresh_default,),
+    UseFunctionalCall: (small.detach_overwritten_weight,),
+    DetachShared: (backward.detach_shared,),
+    AddLosses: (backward.add_losses, backward.retain_first),
+    RetainFirst: (backward.retain_first,),
+    CreateGraph: (backward.create_graph,),
+    OutOfPlace: (
         modes.constrain_leaf,
         writes.out_of_place,
         writes.drop_inplace,
@@ -42,31 +63,32 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
         copies.clone_view,
         modes.initialise_leaf,
     ),
-    "drop-inplace": (writes.drop_inplace, copies.clone_saved),
-    "clone-saved": (copies.clone_reads, copies.write_to_copy, copies.clone_saved),
-    "move-step": (order.delay_step, order.forward_after_step),
-    "move-write": (order.delay_write,),
-    "no-grad": (modes.write_without_grad, modes.evaluate_without_grad, stored.detach_stored),
-    "no-grad-for-inference": (modes.replace_inference_mode,),
-    "detach-used": (small.detach_used,),
-    "clone-grad": (copies.clone_gradient,),
-    "add-zero-grad": (lifecycle.add_zero_grad, lifecycle.clear_by_hand),
-    "move-zero-grad": (lifecycle.move_zero_grad,),
-    "step-after-backward": (lifecycle.step_after_backward,),
-    "module-list": (small.register_modules,),
-    "stack": (rewrapped.unwrap_loss, small.stack_tensors),
-    "keep-tensor": (rewrapped.unwrap_loss, small.keep_history),
-    "remove-detach": (rewrapped.unwrap_loss, small.keep_history),
-    "rsample": (small.reparameterise,),
-    "non-reentrant": (small.non_reentrant,),
-    "bind-late-variable": (small.bind_loop_variables,),
+    DropInplace: (writes.drop_inplace, copies.clone_saved),
+    CloneSaved: (copies.clone_reads, copies.write_to_copy, copies.clone_saved),
+    MoveStep: (order.delay_step, order.forward_after_step),
+    MoveWrite: (order.delay_write,),
+    WriteWithoutGrad: (modes.write_without_grad,),
+    EvaluateWithoutGrad: (modes.evaluate_without_grad, stored.detach_stored),
+    NoGradForInference: (modes.replace_inference_mode,),
+    DetachUsed: (small.detach_used,),
+    CloneGrad: (copies.clone_gradient,),
+    AddZeroGrad: (lifecycle.add_zero_grad, lifecycle.clear_by_hand),
+    MoveZeroGrad: (lifecycle.move_zero_grad,),
+    StepAfterBackward: (lifecycle.step_after_backward,),
+    RegisterModules: (small.register_modules,),
+    StackTensors: (rewrapped.unwrap_loss, small.stack_tensors),
+    KeepTensor: (rewrapped.unwrap_loss, small.keep_history),
+    RemoveDetach: (rewrapped.unwrap_loss, small.keep_history),
+    Rsample: (small.reparameterise,),
+    NonReentrant: (small.non_reentrant,),
+    BindLoopVariable: (small.bind_loop_variables,),
 }
 
 
 def candidates(scene: RepairContext) -> Iterator[Candidate]:
-    rules = _RULES.get(scene.finding.remedy, ())
+    rules = _RULES.get(type(scene.finding.remedy), ())
     # No run shows all that a write is for, such as a saved file. A flag on a layer is rarely set for the write's sake.
-    prefers_copy = scene.finding.code == "modified-inplace" and scene.finding.remedy != "drop-inplace"
+    prefers_copy = scene.finding.code == "modified-inplace" and not isinstance(scene.finding.remedy, DropInplace)
     doubtful = []
     for rule in rules if scene.statement is not None else ():
         for candidate in rule(scene):

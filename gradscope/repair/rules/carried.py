@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from gradscope.diagnose import graphs
 from gradscope.diagnose.phrases import listed
 from gradscope.record.facts import Crossing
+from gradscope.remedies.old_graphs import DetachStored
 from gradscope.repair.edits import Candidate, Edit, SetKeyword, UnchangedUntil, inserted_after, moved_before, suffixed
 from gradscope.repair.scene import Loop, RepairContext
 from gradscope.source.files import targets_of
@@ -56,7 +57,7 @@ def detach_on_entry(scene: RepairContext) -> Iterator[Candidate]:
     """For state inside an object that cannot be rebuilt. The trial shows whether it cuts more than the old graph."""
     entered = scene.site("entered")
     for statement in scene.statements(entered.frames)[::-1] if entered else ():
-        places = reads(statement, scene.finding.names[0]) if scene.finding.names else []
+        places = reads(statement, scene.name) if scene.name else []
         if places and not hasattr(statement, "body") and not isinstance(statement, ast.AugAssign):
             edits = [suffixed(place, ".detach()") for place in places]
             yield from without_retaining(scene, f"detach {brief(places[0])} where it is used", edits)
@@ -144,7 +145,8 @@ def _names_in_scope(scene: RepairContext, statement: ast.stmt) -> list[str]:
             node = scene.source.node_at(frames[name.frame]) if name.frame < len(frames) else None
             if node is not None and scene.scope_of(node) is scope:
                 found.append(_INDICES.sub("", name.text))
-    found += [name for name in scene.finding.names[:1] if reads(scope, name)]
+    if scene.name and reads(scope, scene.name):
+        found.append(scene.name)
     return [name for name in dict.fromkeys(found) if re.fullmatch(r"[\w.]+", name)]
 
 
@@ -203,7 +205,7 @@ def _detached_forms(scene: RepairContext, name: str) -> list[str]:
 
 def _collecting_call(scene: RepairContext) -> ast.Call | None:
     calls = calls_in(scene.statement, "append", "extend") if isinstance(scene.statement, ast.Expr) else []
-    return calls[0] if calls and scene.finding.remedy == "detach-stored" else None
+    return calls[0] if calls and isinstance(scene.finding.remedy, DetachStored) else None
 
 
 def _is_ever_shortened(scene: RepairContext, word: str) -> bool:

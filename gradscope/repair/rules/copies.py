@@ -100,7 +100,7 @@ def _saved_places(scene: RepairContext, node: ast.expr | ast.stmt, is_innermost:
         if isinstance(node, ast.expr) and not isinstance(scene.source.parent(node), ast.Expr):
             yield [node]
         return
-    words = {last_word(name) for name in scene.finding.names[:1]}
+    words = {last_word(scene.name)}
     words |= {last_word(name.text) for name in overwrite.tensor.names} if overwrite else set()
     roots = _operands(node)
     references = [

@@ -17,7 +17,7 @@ def add_zero_grad(scene: RepairContext) -> Iterator[Candidate]:
     optimizer = receiver(call)
     if call is None or optimizer is None or called_name(call) != "step":
         return
-    if call.args and last_word(text(call.args[0])) == last_word(scene.finding.names[0]):  # a GradScaler's step
+    if call.args and last_word(text(call.args[0])) == last_word(scene.name):  # a GradScaler's step
         optimizer = call.args[0]
     step, clear = scene.around(call)[0], f"{text(optimizer)}.zero_grad()"
     block = scene.block_of(step)

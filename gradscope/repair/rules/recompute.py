@@ -36,7 +36,7 @@ def drop_cache(scene: RepairContext) -> Iterator[Candidate]:
     function = scene.scope_of(statement)
     if not isinstance(function, ast.FunctionDef):
         return
-    summary = f"compute `{next(iter(scene.finding.names), function.name)}` each time instead of caching it"
+    summary = f"compute `{scene.name or function.name}` each time instead of caching it"
     for decorator in function.decorator_list:
         if called_name(decorator) in ("cached_property", "cache", "lru_cache"):
             edit = Decorate(function, "property" if "property" in called_name(decorator) else None, decorator)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradscope.remedies.values import RemoveDetach
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     SAME_TRAINING,
@@ -65,7 +66,7 @@ def detach_used(scene: RepairContext) -> Iterator[Candidate]:
             tensor = receiver(tensor) or tensor
         places = [tensor]
     else:
-        places = [one for one in call.args if text(one) in scene.finding.names[:1]]
+        places = [one for one in call.args if text(one) == scene.name]
     if places:
         yield Candidate(f"detach {brief(places[0])}", [suffixed(one, ".detach()") for one in places], SAME_TRAINING)
 
@@ -109,7 +110,7 @@ def stack_tensors(scene: RepairContext) -> Iterator[Candidate]:
 def keep_history(scene: RepairContext) -> Iterator[Candidate]:
     """A `detach` may be deliberate, so one is removed only where it leaves the loss with no gradient at all."""
     node = scene.source.node_at(next(iter(scene.frames("cut")[-1:]), None))
-    if not isinstance(node, ast.expr) or (scene.finding.remedy == "remove-detach" and not scene.finding.fatal):
+    if not isinstance(node, ast.expr) or (isinstance(scene.finding.remedy, RemoveDetach) and not scene.finding.fatal):
         return
     tensor = None
     if isinstance(node, ast.Attribute) and node.attr == "data":

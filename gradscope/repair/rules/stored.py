@@ -32,7 +32,7 @@ def make_constant(scene: RepairContext) -> Iterator[Candidate]:
     """A target or a rollout that was computed before the loop."""
     if scene.statement is None or not is_meant_as_constant(scene):
         return
-    statement, name = scene.statement, next(iter(scene.finding.names), "the value")
+    statement, name = scene.statement, scene.name or "the value"
     callees = [scene.scope_of(one) for one in scene.statements(scene.frames("stored", "made"))]
     # What a function of the user's returns need not be a tensor.
     is_opaque = any(getattr(one, "name", None) == called_name(getattr(statement, "value", None)) for one in callees)
@@ -68,7 +68,7 @@ def _ways_to_store(scene: RepairContext, statements: list[ast.stmt]) -> Iterator
 
 def _stores_alike(scene: RepairContext, statement: ast.stmt) -> Iterator[ast.stmt]:
     """The next statements, as long as they store in the same way into other holders that the finding names."""
-    words = {last_word(name) for name in scene.finding.names if "." in name} - {"grad"}
+    words = {last_word(name) for name in scene.aliases if "." in name} - {"grad"}
     for other in scene.following(statement):
         target = written_by(other) or next(iter(targets_of(other)), None)
         if type(other) is not type(statement) or target is None or last_word(text(target)) not in words:
@@ -92,7 +92,7 @@ def _stored_values(scene: RepairContext, statement: ast.stmt) -> list[ast.expr]:
 
 def _carries(scene: RepairContext, node: ast.expr) -> bool:
     carriers = follow(scene.source, scene.frames("made", "stored"), drops_history).carriers
-    named = {name.text for crossing in scene.record.crossings for name in crossing.names} | set(scene.finding.names)
+    named = {name.text for crossing in scene.record.crossings for name in crossing.names} | set(scene.aliases)
     return node in carriers or text(node) in named
 
 
