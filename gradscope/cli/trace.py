@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gradscope.cli.launchers import refuse_launcher
+from gradscope.cli.programs import checked_command
 from gradscope.cli.saved import DEFAULT_FOLDER
 
 
@@ -40,19 +40,17 @@ def trace(
 
     Options go before the script. What follows the script is passed to it.
     """
-    from gradscope.report.settings import checked_codes, load_settings
+    from gradscope.report.settings import checked_codes, settings_for
     from gradscope.run.plan import Plan
     from gradscope.run.start import start
 
-    command = (script, *(arguments or ()))
-    if not module:
-        refuse_launcher("trace", *command)
-    settings = load_settings(Path() if module else Path(script).parent, Path())
+    command = checked_command("trace", [script, *(arguments or ())], module)
+    settings = settings_for(command)
     start(
         Plan(
             run_id=os.urandom(6).hex(),
             started=time.time(),
-            command=("-m", *command) if module else command,
+            command=command,
             directory=os.getcwd(),
             out=os.path.abspath(out),
             max_iterations=max_iterations,

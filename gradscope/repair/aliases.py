@@ -6,34 +6,34 @@ import ast
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import AliasRisk
-from gradscope.repair.lifetimes import Lifetimes
-from gradscope.repair.scene import RepairContext
 from gradscope.source.files import FUNCTIONS, called_name, is_dotted, targets_of
 from gradscope.source.flow import last_word
+from gradscope.source.lifetimes import Lifetimes
 from gradscope.source.syntax import COLLECTORS, assigned, contains, elements, keyword, shared_with, text
 
 
-def audience_of_rebinding(scene: RepairContext, target: ast.expr, write: ast.AST) -> AliasRisk:
+def risk_of_rebinding(context: RepairContext, target: ast.expr, write: ast.AST) -> AliasRisk:
     """Who would miss the write, if `target` were bound to a new tensor instead."""
     if not is_dotted(target) or getattr(target, "attr", "") in ("data", "grad", "T", "mT"):
         return AliasRisk.OTHERS
-    if not Lifetimes(scene).is_read_after(text(target), write):
+    if not Lifetimes(context.source).is_read_after(text(target), write):
         return AliasRisk.OTHERS  # the write can only be for the sake of another name
-    return _Search(scene, rebound=(text(target), write)).among(target, write, write)
+    return _Search(context, rebound=(text(target), write)).among(target, write, write)
 
 
-def audience_of_result(scene: RepairContext, tensor: ast.expr, call: ast.AST) -> AliasRisk:
+def risk_of_result(context: RepairContext, tensor: ast.expr, call: ast.AST) -> AliasRisk:
     """Who would miss the write to `tensor`, if only the result of the call showed it."""
-    return _Search(scene).among(tensor, call, call)
+    return _Search(context).among(tensor, call, call)
 
 
 class _Search:
     """Follows a tensor back from a write, through assignments and callers, to the call that made it."""
 
-    def __init__(self, scene: RepairContext, rebound: tuple[str, ast.AST] | None = None) -> None:
-        self._scene = scene
-        self._lifetimes = Lifetimes(scene)
+    def __init__(self, context: RepairContext, rebound: tuple[str, ast.AST] | None = None) -> None:
+        self._context = context
+        self._lifetimes = Lifetimes(context.source)
         self._rebound = rebound
         self._seen: set[tuple[ast.AST, ast.AST]] = set()
 
@@ -42,14 +42,16 @@ class _Search:
         if (value, write) in self._seen:
             return AliasRisk.NOBODY
         self._seen.add((value, write))
-        found = [self._of_variable(one, place, write) for one in shared_with(value) if is_dotted(one)]
-        if any(isinstance(one, ast.Call) and self._may_return_held(one) for one in shared_with(value)):
+        found = [self._of_variable(shared, place, write) for shared in shared_with(value) if is_dotted(shared)]
+        if any(isinstance(shared, ast.Call) and self._may_return_held(shared) for shared in shared_with(value)):
             found.append(AliasRisk.UNKNOWN)
         return max(found, default=AliasRisk.NOBODY)
 
     def _may_return_held(self, call: ast.Call) -> bool:
         """Whether the user's function may return a tensor that it was given, or that it keeps."""
-        returned = (one for value in self._scene.returns_of(call) for one in shared_with(value) if is_dotted(one))
+        returned = (
+            shared for value in self._context.returns_of(call) for shared in shared_with(value) if is_dotted(shared)
+        )
         for variable in returned:
             past = self._lifetimes.past(text(variable), variable)
             stores = (pair for statement in past.statements for pair in _stores(statement))
@@ -66,8 +68,8 @@ class _Search:
         since = past.statements if place is write else [*past.statements, *self._lifetimes.between(place, write)]
         if self._is_handed_on(name, since, write):
             return AliasRisk.OTHERS
-        found = [self._of_binding(name, one, write) for one in past.bindings]
-        if any(_is_given_to_class(name, one) for one in since):
+        found = [self._of_binding(name, binding, write) for binding in past.bindings]
+        if any(_is_given_to_class(name, statement) for statement in since):
             found.append(AliasRisk.UNKNOWN)
         if past.from_outside:
             found.append(self._from_outside(name, write))
@@ -78,8 +80,8 @@ class _Search:
             return max(AliasRisk.UNKNOWN, self.among(binding.iter, binding, write))
         if not isinstance(binding, (ast.Assign, ast.AnnAssign)) or binding.value is None:
             return AliasRisk.UNKNOWN
-        own = next((one for one in targets_of(binding) if name in assigned(one)), None)
-        if any(self._is_heard(one, binding, write) for one in targets_of(binding) if one is not own):
+        own = next((target for target in targets_of(binding) if name in assigned(target)), None)
+        if any(self._is_heard(target, binding, write) for target in targets_of(binding) if target is not own):
             return AliasRisk.OTHERS
         value = binding.value
         if isinstance(own, ast.Tuple) and isinstance(value, ast.Tuple) and len(own.elts) == len(value.elts):
@@ -87,7 +89,7 @@ class _Search:
         return self.among(value, binding, write)
 
     def _from_outside(self, name: str, write: ast.AST) -> AliasRisk:
-        function = self._scene.scope_of(write)
+        function = self._context.source.scope_of(write)
         if isinstance(function, FUNCTIONS) and name in _parameters(function):
             arguments = ((_argument(call, function, name), call) for call in self._callers(function))
             found = [self.among(argument, call, call) for argument, call in arguments if argument is not None]
@@ -97,21 +99,28 @@ class _Search:
         return AliasRisk.OTHERS if self._is_shared_elsewhere(name, write) else AliasRisk.UNKNOWN
 
     def _callers(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[ast.Call]:
-        scene = self._scene
-        nodes = [scene.source.node_at(span) for span in scene.frames("written")]
+        context = self._context
+        nodes = [context.source.node_at(span) for span in context.frames("written")]
         for depth, (outer, inner) in enumerate(pairwise(nodes)):
             # Through a container such as nn.Sequential, the function gets another tensor than the call's argument.
-            is_direct = not scene.is_made_under(depth)
-            if isinstance(outer, ast.Call) and inner is not None and scene.scope_of(inner) is function and is_direct:
+            is_direct = not context.is_made_under(depth)
+            if (
+                isinstance(outer, ast.Call)
+                and inner is not None
+                and context.source.scope_of(inner) is function
+                and is_direct
+            ):
                 yield outer
         if function.name != "forward":
-            yield from (one for one in scene.nodes if isinstance(one, ast.Call) and called_name(one) == function.name)
+            yield from (
+                node for node in context.nodes if isinstance(node, ast.Call) and called_name(node) == function.name
+            )
 
     def _is_handed_on(self, name: str, statements: Sequence[ast.stmt], write: ast.AST) -> bool:
         """Whether one of the statements gives the tensor a second holder that outlasts the write."""
         for statement in statements:
             for holder, value in _stores(statement):
-                is_same = any(text(one) == name for one in shared_with(value))
+                is_same = any(text(shared) == name for shared in shared_with(value))
                 if is_same and text(holder) != name and self._is_heard(holder, statement, write):
                     return True
         return False
@@ -120,14 +129,14 @@ class _Search:
         if (holder, write) in self._seen:
             return False
         self._seen.add((holder, write))
-        for one in (each for part in elements(holder) for each in shared_with(part)):
-            name = text(one)
+        for shared in (each for part in elements(holder) for each in shared_with(part)):
+            name = text(shared)
             if (name, write) == self._rebound:
                 continue
-            if not isinstance(one, ast.Name) or self._lifetimes.is_read_after(name, write):
+            if not isinstance(shared, ast.Name) or self._lifetimes.is_read_after(name, write):
                 return True
-            is_container = isinstance(one.ctx, ast.Load)  # which has holders of its own
-            if is_container and self.among(one, store, write) is not AliasRisk.NOBODY:
+            is_container = isinstance(shared.ctx, ast.Load)  # which has holders of its own
+            if is_container and self.among(shared, store, write) is not AliasRisk.NOBODY:
                 return True
             if self._is_handed_on(name, self._lifetimes.between(store, write), write):
                 return True
@@ -135,17 +144,22 @@ class _Search:
 
     def _is_shared_elsewhere(self, name: str, write: ast.AST) -> bool:
         """Whether another function gives an attribute or a global a tensor that has a second holder."""
-        scene, word = self._scene, last_word(name)
+        context, word = self._context, last_word(name)
 
         def is_it(node: ast.expr) -> bool:
             return is_dotted(node) and last_word(text(node)) == word and ("." in text(node)) == ("." in name)
 
-        for statement in (one for one in scene.nodes if isinstance(one, ast.stmt) and not contains(one, write)):
+        for statement in (
+            inner for inner in context.nodes if isinstance(inner, ast.stmt) and not contains(inner, write)
+        ):
             for holder, value in _stores(statement):
-                sources, scope = list(filter(is_dotted, shared_with(value))), scene.scope_of(statement)
+                sources, scope = list(filter(is_dotted, shared_with(value))), context.source.scope_of(statement)
                 if is_it(holder):
                     given = _parameters(scope) if isinstance(scope, FUNCTIONS) else []
-                    if any(not is_it(one) and (not isinstance(one, ast.Name) or one.id in given) for one in sources):
+                    if any(
+                        not is_it(shared) and (not isinstance(shared, ast.Name) or shared.id in given)
+                        for shared in sources
+                    ):
                         return True
                 elif any(map(is_it, sources)) and not _is_local(holder, statement, scope):
                     return True
@@ -157,7 +171,9 @@ def _stores(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
     value = getattr(statement, "value", None)
     if isinstance(statement, ast.Expr) and isinstance(value, ast.Call) and called_name(value) in COLLECTORS:
         if isinstance(value.func, ast.Attribute):
-            yield from ((value.func.value, one) for one in (*value.args, *(each.value for each in value.keywords)))
+            yield from (
+                (value.func.value, argument) for argument in (*value.args, *(each.value for each in value.keywords))
+            )
     elif isinstance(statement, ast.AugAssign):
         if isinstance(value, (ast.List, ast.Tuple, ast.Dict)):
             yield statement.target, value
@@ -170,8 +186,10 @@ def _stores(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 
 def _is_given_to_class(name: str, statement: ast.stmt) -> bool:
-    calls = (one for one in ast.walk(statement) if isinstance(one, ast.Call) and called_name(one)[:1].isupper())
-    arguments = (argument for call in calls for argument in (*call.args, *(one.value for one in call.keywords)))
+    calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call) and called_name(node)[:1].isupper())
+    arguments = (
+        argument for call in calls for argument in (*call.args, *(argument.value for argument in call.keywords))
+    )
     return any(name in map(text, shared_with(argument)) for argument in arguments)
 
 
@@ -180,9 +198,13 @@ def _is_local(holder: ast.expr, store: ast.stmt, scope: ast.AST) -> bool:
 
 
 def _parameters(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
-    return [one.arg for one in ast.walk(function.args) if isinstance(one, ast.arg)]
+    return [argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)]
 
 
 def _argument(call: ast.Call, function: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> ast.expr | None:
-    names = [one.arg for one in (*function.args.posonlyargs, *function.args.args) if one.arg not in ("self", "cls")]
+    names = [
+        argument.arg
+        for argument in (*function.args.posonlyargs, *function.args.args)
+        if argument.arg not in ("self", "cls")
+    ]
     return keyword(call, name) or dict(zip(names, call.args, strict=False)).get(name)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
-from pathlib import Path
 
 from gradscope.findings import Finding
 from gradscope.quantities import counted
@@ -16,78 +14,74 @@ from gradscope.repair.checks import identity
 from gradscope.repair.search import Search
 from gradscope.repair.workspace import Workspace, shown
 from gradscope.report.settings import Settings
-from gradscope.trial.trials import Run, Trials
+from gradscope.trial.result import Trial
+from gradscope.trial.runner import NOTICE, trial_runner
 
-_WARNING = (
-    "gradscope: the program will run several times. What it writes through Python's file functions and torch.save goes"
-    " to a scratch folder. That does not cover the network, other programs, or libraries that write from native code."
-)
 _MOST_REPAIRS = 20
 
 
 def fix_program(command: tuple[str, ...], settings: Settings, limit: int, apply: bool) -> int:
-    _say(_WARNING)
+    _say(f"gradscope: the program will run several times. {NOTICE}")
     workspace = Workspace()
-    with tempfile.TemporaryDirectory(prefix="gradscope-", ignore_cleanup_errors=True) as scratch:
-        trials = Trials(command, settings, Path(scratch))
-        run = trials.run({}, limit)
-        if not run.alarms:
-            return _nothing_to_repair(run)
-        run = _repair_in_turn(Search(trials.run, workspace, _say), run)
-    sys.stdout.buffer.write(workspace.diff(run.overlay))
+    with trial_runner(command, settings) as runner:
+        trial = runner.run({}, limit)
+        if not trial.alarms:
+            return _nothing_to_repair(trial)
+        trial = _repair_in_turn(Search(runner.run, workspace, _say), trial)
+    sys.stdout.buffer.write(workspace.diff(trial.overlay))
     sys.stdout.flush()
-    files = ", ".join(map(shown, sorted(run.overlay)))
-    if run.overlay and apply:
-        workspace.apply(run.overlay)
+    files = ", ".join(map(shown, sorted(trial.overlay)))
+    if trial.overlay and apply:
+        workspace.apply(trial.overlay)
         _say(f"gradscope: patched {files}.")
-    elif run.overlay:
+    elif trial.overlay:
         _say(f"gradscope: nothing was changed. Add --apply to patch {files}.")
-    if run.alarms:
-        ending = "." if run.overlay else ", and nothing was changed."
-        _say(f"gradscope: {counted(len(run.alarms), 'finding')} left to repair by hand{ending}")
-    return int(bool(run.alarms))
+    if trial.alarms:
+        ending = "." if trial.overlay else ", and nothing was changed."
+        _say(f"gradscope: {counted(len(trial.alarms), 'finding')} left to repair by hand{ending}")
+    return int(bool(trial.alarms))
 
 
-def _repair_in_turn(search: Search, run: Run) -> Run:
+def _repair_in_turn(search: Search, trial: Trial) -> Trial:
     """Returns the run that has every proved patch in place."""
     given_up: set[tuple[str, ...]] = set()
     for _ in range(_MOST_REPAIRS):
-        finding = next((one for one in run.alarms if identity(one, run) not in given_up), None)
+        finding = next((other for other in trial.alarms if identity(other, trial) not in given_up), None)
         if finding is None:
             break
-        _show(finding, run)
-        if repair := search.repair(finding, run):
+        _show(finding, trial)
+        if repair := search.repair(finding, trial):
             _say(f"proved: {'; then '.join(repair.summaries)}")
             for check in repair.checks:
                 _say(f"  - {check}")
-            run = repair.run
+            trial = repair.trial
         else:
             reason = "no candidate passed its trial" if search.trials else "there is no mechanical repair for this code"
             _say(f"no patch: {reason}. The help above says what to change.")
-            given_up.add(identity(finding, run))
-    return run
+            given_up.add(identity(finding, trial))
+    return trial
 
 
-def _nothing_to_repair(run: Run) -> int:
-    report = run.report
+def _nothing_to_repair(trial: Trial) -> int:
+    report = trial.report
     if report.exit_status != 0:
-        print(run.errors, file=sys.stderr)
+        print(trial.stderr, file=sys.stderr)
         _say(f"gradscope: the program ended with status {report.exit_status}, and not for a fault of autograd.")
     elif report.internal_errors:
         _say(f"gradscope: nothing was found, but the trace is incomplete: {report.internal_errors[0]}")
     elif not report.nodes:
         _say("gradscope: the program made no use of autograd, so nothing was checked.")
     else:
-        further = "" if run.is_whole else " Raise --max-iterations to look further."
+        further = " Raise --max-iterations to look further." if trial.reached_limit else ""
         _say(f"gradscope: nothing to repair in {counted(report.iterations, 'iteration')}.{further}")
         return 0
     return 1
 
 
-def _show(finding: Finding, run: Run) -> None:
+def _show(finding: Finding, trial: Trial) -> None:
     console = open_console(sys.stderr)
     _say("")
-    write_lines(console, finding_lines(finding, Sources(run.report.records[finding.record]), console.width))
+    write_lines(console, finding_lines(finding, Sources(trial.report.records[finding.record]), console.width))
 
 
 def _say(message: str) -> None:

@@ -72,8 +72,8 @@ class AliasRisk(IntEnum):
 class Candidate:
     summary: str
     edits: Sequence[Edit]
-    promise: UnchangedUntil
-    audience: AliasRisk | None = None  # None: every write still reaches its tensor
+    unchanged: UnchangedUntil
+    alias_risk: AliasRisk | None = None  # None: every write still reaches its tensor
 
 
 def suffixed(node: ast.expr, suffix: str) -> Replace:

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from gradscope.repair.checks import LOSS_TOLERANCE, Check, is_close
 from gradscope.repair.edits import AliasRisk
-from gradscope.trial.trials import Overlay, Run
+from gradscope.trial.result import Overlay, Trial
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan\b|inf\b)")
 # Two runs can agree on a rounded time or size by chance.
@@ -21,45 +21,45 @@ _LOSSES = -1
 
 
 class Reference:
-    def __init__(self, run: Callable[[Overlay, int], Run], overlay: Overlay | None, limit: int) -> None:
-        self._run: Callable[[], Run | None] = lambda: None if overlay is None else run(overlay, limit)
+    def __init__(self, run: Callable[[Overlay, int], Trial], overlay: Overlay | None, limit: int) -> None:
+        self._run: Callable[[], Trial | None] = lambda: None if overlay is None else run(overlay, limit)
 
     @cached_property
-    def _first(self) -> Run | None:
+    def _first(self) -> Trial | None:
         return self._run()
 
     @cached_property
-    def _second(self) -> Run | None:
+    def _second(self) -> Trial | None:
         return self._run()
 
-    def check(self, audience: AliasRisk, after: Run) -> Check:
+    def check(self, alias_risk: AliasRisk, after: Trial) -> Check:
         first = self._first
         if first is None or not first.losses:
-            return _unproved(audience, "the program could not be run with the write kept")
+            return _unproved(alias_risk, "the program could not be run with the write kept")
         if next(_differences(first, after), None) is not None:
             unsteady = dict(_differences(first, self._second or first))
             if _LOSSES in unsteady:
-                return _unproved(audience, "two runs with the write kept differ")
+                return _unproved(alias_risk, "two runs with the write kept differ")
             for place, difference in _differences(first, after):
                 if place not in unsteady:
                     return Check(False, f"something relies on the write: {difference}")
         if not (_is_complete(first) and _is_complete(after)):
-            return _unproved(audience, "another fault cuts the comparison short")
+            return _unproved(alias_risk, "another fault cuts the comparison short")
         count = sum(map(len, first.losses.values()))
         return Check(True, f"the losses are those of a run that keeps the write and copies what is saved ({count})")
 
 
-def _unproved(audience: AliasRisk, reason: str) -> Check:
-    if audience is AliasRisk.NOBODY:
+def _unproved(alias_risk: AliasRisk, reason: str) -> Check:
+    if alias_risk is AliasRisk.NOBODY:
         return Check(True, "the source shows no other holder of the tensor that was written")
     return Check(False, f"other code may rely on the write, and {reason}")
 
 
-def _is_complete(run: Run) -> bool:
-    return not run.stalled and not any(finding.fatal for finding in run.alarms)
+def _is_complete(trial: Trial) -> bool:
+    return not trial.stalled and not any(finding.fatal for finding in trial.alarms)
 
 
-def _differences(kept: Run, other: Run) -> Iterator[tuple[int, str]]:
+def _differences(kept: Trial, other: Trial) -> Iterator[tuple[int, str]]:
     """Each with its place among the printed numbers. Once the losses differ, all the rest may."""
     is_whole = _is_complete(kept) and _is_complete(other)
     for rank, losses in kept.losses.items():
@@ -71,10 +71,10 @@ def _differences(kept: Run, other: Run) -> Iterator[tuple[int, str]]:
         if is_whole and len(losses) != len(others):
             yield _LOSSES, f"there would be {len(others)} backward calls, not {len(losses)}"
             return
-    for at, (one, another) in enumerate(zip(_numbers(kept), _numbers(other), strict=False) if is_whole else ()):
-        if not is_close(float(one), float(another), _PRINTED_TOLERANCE):
-            yield at, f"the program would print {another}, not {one}"
+    for at, (number, another) in enumerate(zip(_numbers(kept), _numbers(other), strict=False) if is_whole else ()):
+        if not is_close(float(number), float(another), _PRINTED_TOLERANCE):
+            yield at, f"the program would print {another}, not {number}"
 
 
-def _numbers(run: Run) -> list[str]:
-    return [number for line in run.printed if not _COST.search(line) for number in _NUMBER.findall(line)]
+def _numbers(trial: Trial) -> list[str]:
+    return [number for line in trial.stdout if not _COST.search(line) for number in _NUMBER.findall(line)]

@@ -126,7 +126,7 @@ class _Rewriter(cst.CSTTransformer):
 
     def _decorated(self, original: cst.FunctionDef, edit: Decorate, function: cst.FunctionDef) -> cst.FunctionDef:
         unwanted = None if edit.remove is None else self._index[edit.remove]
-        decorators = [one for one in original.decorators if one.decorator is not unwanted]
+        decorators = [decorator for decorator in original.decorators if decorator.decorator is not unwanted]
         added = [cst.Decorator(cst.parse_expression(edit.add))] if edit.add else []
         return function.with_changes(decorators=[*decorators, *added])
 

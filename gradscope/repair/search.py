@@ -22,7 +22,7 @@ from gradscope.repair.edits import Candidate, SetKeyword, UnchangedUntil
 from gradscope.repair.patches import keeping_writes, patches_for
 from gradscope.repair.reference import Reference
 from gradscope.repair.workspace import Workspace
-from gradscope.trial.trials import Overlay, Run
+from gradscope.trial.result import Overlay, Trial
 
 MOST_TRIALS = 12  # for one finding
 MOST_LINKS = 4  # patches that are proved only together
@@ -33,23 +33,23 @@ ITERATIONS_PAST_FAULT = 20
 class Repair:
     summaries: tuple[str, ...]
     checks: tuple[str, ...]
-    run: Run  # with the patch in place
+    trial: Trial  # with the patch in place
 
 
 class Search:
-    def __init__(self, run: Callable[[Overlay, int], Run], workspace: Workspace, say: Callable[[str], None]) -> None:
+    def __init__(self, run: Callable[[Overlay, int], Trial], workspace: Workspace, say: Callable[[str], None]) -> None:
         self._run = run
         self._workspace = workspace
         self._say = say
-        self._repeats: dict[int, tuple[Run, Run]] = {}
+        self._repeats: dict[int, tuple[Trial, Trial]] = {}
         self._references: dict[int, tuple[Finding, Reference]] = {}
         self.trials = 0  # for the latest finding
 
-    def repair(self, finding: Finding, before: Run) -> Repair | None:
+    def repair(self, finding: Finding, before: Trial) -> Repair | None:
         self.trials = 0
         return self._repair(finding, before, MOST_LINKS)
 
-    def _repair(self, finding: Finding, before: Run, links: int) -> Repair | None:
+    def _repair(self, finding: Finding, before: Trial, links: int) -> Repair | None:
         uncovering = []
         for candidate, after in self._tried(finding, before):
             checks = _outcome(finding, before, after)
@@ -69,9 +69,9 @@ class Search:
         return None
 
     def _with_hidden(
-        self, finding: Finding, candidate: Candidate, before: Run, after: Run, links: int
+        self, finding: Finding, candidate: Candidate, before: Trial, after: Trial, links: int
     ) -> Repair | None:
-        # Compared before the later patches, whose own promises may allow more change than this one's.
+        # Compared before the later patches, whose own limits may allow more change than this one's.
         numbers = self._numbers(finding, candidate, before, after)
         if not numbers.passed:
             return None
@@ -84,10 +84,10 @@ class Search:
             if rest is None:
                 return None
             if comparable is after and fresh[0].code == finding.code:  # the reference is free of that fault too
-                comparable = rest.run
-            summaries, after = [*summaries, *rest.summaries], rest.run
+                comparable = rest.trial
+            summaries, after = [*summaries, *rest.summaries], rest.trial
         checks = [*_outcome(finding, before, after), numbers, *self._writes(finding, candidate, before, comparable)]
-        return Repair(tuple(summaries), tuple(one.text for one in checks), after) if self._accepts(checks) else None
+        return Repair(tuple(summaries), tuple(check.text for check in checks), after) if self._accepts(checks) else None
 
     def _accepts(self, checks: list[Check]) -> bool:
         objection = next((check.text for check in checks if not check.passed), None)
@@ -95,7 +95,7 @@ class Search:
             self._say(f"  rejected: {objection}")
         return objection is None
 
-    def _tried(self, finding: Finding, before: Run) -> Iterator[tuple[Candidate, Run]]:
+    def _tried(self, finding: Finding, before: Trial) -> Iterator[tuple[Candidate, Trial]]:
         for candidate, overlay in self._patches(finding, before):
             if self.trials == MOST_TRIALS:
                 return
@@ -103,7 +103,7 @@ class Search:
             self._say(f"trying: {candidate.summary}")
             yield candidate, self._run(overlay, _limit(finding, before))
 
-    def _patches(self, finding: Finding, before: Run) -> Iterator[tuple[Candidate, Overlay]]:
+    def _patches(self, finding: Finding, before: Trial) -> Iterator[tuple[Candidate, Overlay]]:
         """A rule that fails must not take with it the patches that are already proved."""
         try:
             yield from patches_for(finding, before, self._workspace)
@@ -112,39 +112,39 @@ class Search:
         except Exception as error:
             self._say(f"a fault in gradscope ended the search for candidates: {error!r}")
 
-    def _numbers(self, finding: Finding, candidate: Candidate, before: Run, after: Run) -> Check:
-        check = check_numbers(finding, candidate.promise, before, after)
+    def _numbers(self, finding: Finding, candidate: Candidate, before: Trial, after: Trial) -> Check:
+        check = check_numbers(finding, candidate.unchanged, before, after)
         if check.passed:
             return check
         if id(before) not in self._repeats:
-            self._repeats[id(before)] = before, self._run(before.overlay, before.limit)
+            self._repeats[id(before)] = before, self._run(before.overlay, before.max_iterations)
         again = self._repeats[id(before)][1]
         # Rounding on a GPU can make two runs drift apart that agree at first.
-        first = UnchangedUntil(min(candidate.promise.losses, 1), min(candidate.promise.gradients, 1))
-        for promise in (candidate.promise, first):
-            if check_numbers(finding, promise, before, again).passed:
-                return check_numbers(finding, promise, before, after)
+        first = UnchangedUntil(min(candidate.unchanged.losses, 1), min(candidate.unchanged.gradients, 1))
+        for unchanged in (candidate.unchanged, first):
+            if check_numbers(finding, unchanged, before, again).passed:
+                return check_numbers(finding, unchanged, before, after)
         return Check(True, "the losses were not compared, as they differ between two runs without the patch")
 
-    def _writes(self, finding: Finding, candidate: Candidate, before: Run, after: Run) -> list[Check]:
+    def _writes(self, finding: Finding, candidate: Candidate, before: Trial, after: Trial) -> list[Check]:
         # A write that torch refuses has never happened, so no run can keep it.
-        if candidate.audience is None or finding.code != "modified-inplace":
+        if candidate.alias_risk is None or finding.code != "modified-inplace":
             return []
         if id(finding) not in self._references:
             overlay = keeping_writes(finding, before, self._workspace)
             self._references[id(finding)] = finding, Reference(self._run, overlay, _limit(finding, before))
-        return [self._references[id(finding)][1].check(candidate.audience, after)]
+        return [self._references[id(finding)][1].check(candidate.alias_risk, after)]
 
 
-def _limit(finding: Finding, before: Run) -> int:
-    return max(before.limit, (finding.iteration or 0) + ITERATIONS_PAST_FAULT)
+def _limit(finding: Finding, before: Trial) -> int:
+    return max(before.max_iterations, (finding.iteration or 0) + ITERATIONS_PAST_FAULT)
 
 
-def _outcome(finding: Finding, before: Run, after: Run) -> list[Check]:
+def _outcome(finding: Finding, before: Trial, after: Trial) -> list[Check]:
     return [check(finding, before, after) for check in (check_findings, check_ending, check_parameters)]
 
 
-def _may_have_hidden(finding: Finding, candidate: Candidate, before: Run, fresh: Finding, after: Run) -> bool:
+def _may_have_hidden(finding: Finding, candidate: Candidate, before: Trial, fresh: Finding, after: Trial) -> bool:
     """Whether the fresh finding may have been there all along, rather than come of the patch."""
     retains = any(
         isinstance(edit, SetKeyword) and edit.name == "retain_graph" and edit.value for edit in candidate.edits

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gradscope.errors import GradscopeError
 from gradscope.record.places import INSTALL_FOLDERS
-from gradscope.trial.trials import Overlay
+from gradscope.trial.result import Overlay
 
 
 class Workspace:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal
@@ -40,6 +40,13 @@ def load_settings(*starts: Path) -> Settings:
             if settings is not None:
                 return settings
     return Settings()
+
+
+def settings_for(command: Sequence[str]) -> Settings:
+    """The settings of `python *command`: those nearest to the script, or else to the working folder."""
+    if command[0] == "-m":
+        return load_settings(Path())
+    return load_settings(Path(command[0]).parent, Path())
 
 
 def checked_codes(codes: Iterable[str], origin: str) -> tuple[str, ...]:

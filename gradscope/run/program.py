@@ -21,17 +21,18 @@ from gradscope.run.terminal import Terminal
 GATE_FAILED = 3
 
 
-def trace_program(preloaded: Iterable[str]) -> NoReturn:
+def main(preloaded: Iterable[str]) -> NoReturn:
     plan = Plan.inherited()
     assert plan is not None
     terminal = Terminal()
     reporter = _Reporter(plan, terminal)
     supervisor = Supervisor(plan, Recorder(plan, terminal, reporter.report))
     attach_children()
-    run_to_the_end(_prepare(plan.command), supervisor, preloaded)
+    run_to_the_end(plan, supervisor, preloaded)
 
 
-def run_to_the_end(program: runner.Program, supervisor: Supervisor, preloaded: Iterable[str]) -> NoReturn:
+def run_to_the_end(plan: Plan, supervisor: Supervisor, preloaded: Iterable[str]) -> NoReturn:
+    program = _prepare(plan.command)
     yield_names(preloaded)
     supervisor.begin()
 

@@ -28,7 +28,9 @@ def report_from_pipe() -> NoReturn:
     plan = Plan.inherited()
     assert plan is not None
     try:
-        report = _report(store.decode(sys.stdin.buffer.read(), "the record"), Path(plan.out))
+        first, out = store.decode(sys.stdin.buffer.read(), "the record"), Path(plan.out)
+        report = build_report([first, *_awaited_companions(first, out)], first.process.exit_status)
+        publish(report, out)
     except KeyboardInterrupt:
         sys.exit(1)
     except Exception as error:
@@ -48,8 +50,8 @@ def _awaited_companions(first: Record, out: Path) -> list[Record]:
         time.sleep(0.2)
 
 
-def _report(first: Record, out: Path) -> Report:
-    report = build_report([first, *_awaited_companions(first, out)], first.process.exit_status)
+def publish(report: Report, out: Path) -> None:
+    """Fill the prepared output folder, and print the report."""
     try:
         with ThreadPoolExecutor(1) as pool:  # the template loads while Graphviz works
             rendered = render_files(report, pool.submit(page_template).result)
@@ -58,12 +60,12 @@ def _report(first: Record, out: Path) -> Report:
         print_report(report, sys.stderr)
         if TOLD_UNSAVED not in sys.argv:
             print(f"gradscope: cannot save the report in {out}: {error.strerror}", file=sys.stderr)
-        return report
+        return
     except Exception:
         print_report(report, sys.stderr)  # the diagnosis never depends on the pictures
         raise
     for message in messages:
         print(f"gradscope: {message}", file=sys.stderr)
-    shown = out.relative_to(first.process.directory) if out.is_relative_to(first.process.directory) else out
+    directory = report.records[0].process.directory
+    shown = out.relative_to(directory) if out.is_relative_to(directory) else out
     print_report(report, sys.stderr, out=shown, graphs=rendered.graphs)
-    return report

@@ -12,6 +12,7 @@ from gradscope.record.places import Span
 
 Kind = TypeVar("Kind", bound=ast.AST)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Loop = ast.For | ast.While
 LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _NAMESPACES = {"torch", "nn", "F", "np", "math", "self", "ctx"}
@@ -81,6 +82,35 @@ class Source:
             if isinstance(ancestor, (*FUNCTIONS, ast.Lambda)):
                 return
             yield ancestor
+
+    def file_of(self, node: ast.AST) -> str:
+        module = list(self.ancestors(node))[-1]
+        return next(file for file in self.files() if self.tree(file) is module)
+
+    def module_of(self, node: ast.AST) -> ast.Module:
+        return self.tree(self.file_of(node))
+
+    def scope_of(self, node: ast.AST) -> ast.AST:
+        """The function in which a node runs, or its module."""
+        outer = self.ancestors(self.parent(node))
+        return next(scope for scope in outer if isinstance(scope, (*FUNCTIONS, ast.Module)))
+
+    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
+        parent = self.parent(statement)
+        blocks = (getattr(parent, field, []) for field in ("body", "orelse", "finalbody"))
+        return next(block for block in blocks if statement in block)
+
+    def following(self, statement: ast.stmt) -> list[ast.stmt]:
+        block = self.block_of(statement)
+        return block[block.index(statement) + 1 :]
+
+    def around(self, node: ast.AST) -> list[ast.stmt]:
+        """A node's statement and those that hold it within its function, innermost first."""
+        outer = self.within_function(self.enclosing(node, ast.stmt))
+        return [found for found in outer if isinstance(found, ast.stmt) and not isinstance(found, ast.ClassDef)]
+
+    def loops_around(self, node: ast.AST) -> list[Loop]:
+        return [outer for outer in self.around(node) if isinstance(outer, Loop) and outer is not node]
 
     def loops(self, frames: tuple[Span, ...]) -> list[tuple[tuple[Span, ...], ast.AST]]:
         """The loops that a call runs in, outermost first, each with the frames that led to it."""

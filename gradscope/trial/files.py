@@ -1,4 +1,4 @@
-"""Sends Python's file functions, and the savers of torch and safetensors, through a `Shadow`."""
+"""Sends Python's file functions, and the known native readers and writers, through a `Shadow`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ import os
 import shutil
 import sys
 import threading
-import tokenize
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, update_wrapper
+from functools import partial, partialmethod, update_wrapper
 from importlib.machinery import SourceFileLoader
+from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 from gradscope.process.imports import when_imported
+from gradscope.trial.native import NATIVE_CALLS
 from gradscope.trial.shadow import Shadow
 
 Function = Callable[..., Any]
@@ -24,6 +26,7 @@ _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _READERS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr")
 _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr")
 _EARLY_BINDERS = (("pathlib", "_NormalAccessor"), ("glob", "_Globber"), ("glob", "_StringGlobber"))  # 3.10 and 3.13
+_TRANSIENT_DATABASES = ("", ":memory:")
 # Audit events that change files, with the positions of the paths that they change.
 _AUDITED = {
     "open": (0,), "os.remove": (0,), "os.rmdir": (0,), "os.mkdir": (0,), "os.truncate": (0,), "os.rename": (0, 1),
@@ -67,13 +70,12 @@ class Redirection:
         for owner in (builtins, io):
             self._route(owner, "open", self._opened, keyword="file")
         self._route(os, "open", self._opened_by_flags)
-        self._route(tokenize, "open", self._read, keyword="filename")  # how linecache reads source
         self._route(io, "open_code", self._read)  # how runpy reads the script again in a spawned process
         for name in _READERS:
             self._route(os, name, self._read)
         for name in _CHANGERS:
             self._route(os, name, self._changed)
-        self._route(os, "mkdir", self._created)
+        self._route(os, "mkdir", self._created_folder)
         self._route(os, "symlink", self._created, 1, "dst")
         for name in ("remove", "unlink"):
             self._replace(os, name, self._shadow.remove)
@@ -86,18 +88,18 @@ class Redirection:
         self._replace(os, "scandir", lambda path: _Entries(self._entries(path)))
         _renew_references()
         self._lay_over_imports()
-        when_imported("torch", self._route_torch)
-        when_imported("safetensors", self._route_safetensors)
+        for module in NATIVE_CALLS:
+            when_imported(module, partial(self._route_native, module))
         sys.addaudithook(self._refuse_stray_write)
 
-    def _route_torch(self) -> None:
-        for owner in (sys.modules["torch"], sys.modules["torch.serialization"]):
-            self._route(owner, "save", self._replaced, 1, "f")
-            self._route(owner, "load", self._read, 0, "f")
-
-    def _route_safetensors(self) -> None:
-        self._route(sys.modules["safetensors"], "serialize_file", self._replaced, 1, "filename")
-        self._route(sys.modules["safetensors"], "safe_open", self._read, 0, "filename")
+    def _route_native(self, module: str) -> None:
+        locators = {"read": self._read, "replace": self._replaced, "database": self._database}
+        for call in NATIVE_CALLS[module]:
+            *parents, name = call.name.split(".")
+            owner: Any = sys.modules[module]
+            for parent in parents:
+                owner = getattr(owner, parent, None)
+            self._route(owner, name, locators[call.access], call.position, call.keyword)
 
     def _lay_over_imports(self) -> None:
         get_code, get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
@@ -171,6 +173,20 @@ class Redirection:
     def _created(self, path: str, /, *_: Any, **__: Any) -> str:
         return self._shadow.for_creating(path)
 
+    def _created_folder(self, path: str, /, *_: Any, **__: Any) -> str:
+        return self._shadow.for_new_folder(path)
+
+    def _database(self, path: str, /, *_: Any, uri: bool = False, **__: Any) -> str:
+        """SQLite also takes names that are no paths."""
+        if uri and path.startswith("file:"):
+            parts = urlsplit(path)
+            if parts.path in _TRANSIENT_DATABASES or "mode=memory" in parts.query:
+                return path
+            return f"file:{quote(self._changed(unquote(parts.path)))}?{parts.query}"
+        if path in _TRANSIENT_DATABASES:
+            return path
+        return self._changed(path)
+
     def _opened(self, path: str, /, mode: str = "r", *_: Any, **__: Any) -> str:
         if set(mode).isdisjoint("wax+"):
             return self._read(path)
@@ -212,17 +228,33 @@ class Redirection:
             with self._inside():
                 harmless = isinstance(path, int) or self._shadow.is_free(os.path.realpath(os.fsdecode(path)))
             if not harmless:
-                raise PermissionError(errno.EACCES, "gradscope fix cannot redirect this write", path)
+                raise PermissionError(errno.EACCES, "gradscope cannot redirect this write in a trial", path)
 
 
 def _substitute(owner: Any, name: str, function: Function) -> None:
-    if (original := getattr(owner, name, None)) is not None:
-        # Like the built-in that it stands for, a partial does not become a method when a class holds it.
-        setattr(owner, name, update_wrapper(partial(function, original), original, updated=()))
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+    substitute: Any
+    if isinstance(owner, type) and not isinstance(vars(owner).get(name), staticmethod):
+        substitute = partialmethod(lambda *args, **kwargs: function(original, *args, **kwargs))
+    else:  # like the built-in that it stands for, a partial does not become a method when a class holds it
+        substitute = update_wrapper(partial(function, original), original, updated=())
+    setattr(owner, name, substitute)
 
 
 def _renew_references() -> None:
-    """What a class took from `os` or `io` before the substitution would go around it."""
+    """What a module or a class took from `os` or `io` before the substitution would go around it."""
+    substitutes = {
+        id(function.__wrapped__): function
+        for owner in (os, io, shutil)
+        for function in vars(owner).values()
+        if isinstance(function, partial) and hasattr(function, "__wrapped__")
+    }
+    for name, loaded in list(sys.modules.items()):
+        if type(loaded) is ModuleType and name not in sys.builtin_module_names:  # importlib needs the originals
+            renewed = {key: substitutes[id(value)] for key, value in vars(loaded).items() if id(value) in substitutes}
+            vars(loaded).update(renewed)
     for module, name in _EARLY_BINDERS:
         if (binder := getattr(sys.modules.get(module), name, None)) is not None:
             for attribute in list(vars(binder)):

@@ -16,3 +16,8 @@ def shadow_path(folder: str, real_path: str) -> str:
 def losses_folder(folder: str) -> str:
     """Has a file for each rank, with a line `iteration loss` for each backward call."""
     return os.path.join(folder, "losses")
+
+
+def folder_list(folder: str) -> str:
+    """Names the real folders that the trial made, each followed by a zero byte."""
+    return os.path.join(folder, "folders")

@@ -6,6 +6,7 @@ import errno
 import os
 import shutil
 
+from gradscope.trial.folders import provide_folder
 from gradscope.trial.layout import shadow_path
 
 _MOST_LINKS = 40
@@ -58,13 +59,19 @@ class Shadow:
             raise _error(errno.EEXIST, path)
         return self._prepared(real)
 
+    def for_new_folder(self, path: str) -> str:
+        copy = self.for_creating(path)
+        if copy != path and os.path.isdir(os.path.dirname(copy)) and not os.path.lexists(copy):
+            provide_folder(self._folder, _located(path))
+        return copy
+
     def layers(self, path: str) -> list[str]:
         """The folders whose entries make up this one, the trial's own first."""
         real = os.path.realpath(path)
         copy = shadow_path(self._folder, real)
         if self._is_deleted(real):
             return [copy]
-        return [one for one in (copy, path) if os.path.isdir(one)] or [path]
+        return [layer for layer in (copy, path) if os.path.isdir(layer)] or [path]
 
     def hides(self, path: str) -> bool:
         return _located(path) in self._deleted

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gradscope.cli import app
-from gradscope.cli.launchers import refuse_launcher
+from gradscope.cli.programs import refuse_launcher
 from gradscope.errors import GradscopeError
 
 
@@ -15,6 +15,8 @@ from gradscope.errors import GradscopeError
         ("trace -m absent.train", "no module named 'absent.train'"),
         ("trace python train.py", "Run: gradscope trace train.py"),
         ("trace theirs", "no __main__.py"),
+        ("fix -m absent.train", "no module named 'absent.train'"),
+        ("fix theirs", "no __main__.py"),
         ("trace broken.ipynb", "not a notebook"),
         ("trace --out train.py train.py", "it is a file"),
         ("trace --out train.py/below train.py", "cannot write to the output folder"),

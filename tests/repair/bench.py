@@ -19,7 +19,7 @@ from gradscope.capture.tracer import Tracer
 from gradscope.repair.search import Search
 from gradscope.repair.workspace import Workspace
 from gradscope.report.building import build_report
-from gradscope.trial.trials import Run, read_losses
+from gradscope.trial.result import Trial, read_losses
 
 PREAMBLE = "import torch\nfrom torch import nn\n\n"
 
@@ -34,7 +34,7 @@ def run_user_code(source: bytes, path: Path) -> None:
     exec(compile(source, str(path), "exec"), {"__name__": "__main__"})
 
 
-def trace(path: Path, overlay, limit: int = 1000) -> Run:
+def trace(path: Path, overlay, limit: int = 1000) -> Trial:
     source = overlay.get(str(path)) or path.read_bytes()
     linecache.cache[str(path)] = (len(source), None, source.decode().splitlines(True), str(path))
     with contextlib.ExitStack() as stack:
@@ -54,7 +54,7 @@ def trace(path: Path, overlay, limit: int = 1000) -> Run:
         record = tracer.snapshot()
         tracer.detach()
         printed = tuple(output.getvalue().splitlines())
-        return Run(build_report([record], status), limit, overlay, read_losses(losses), errors, printed=printed)
+        return Trial(build_report([record], status), limit, overlay, read_losses(losses), errors, printed)
 
 
 def repair(folder: Path, program: str) -> Outcome:
@@ -62,11 +62,11 @@ def repair(folder: Path, program: str) -> Outcome:
     path = folder / "train.py"
     path.write_text(PREAMBLE + textwrap.dedent(program).lstrip("\n"))
     before, messages = trace(path, {}), []
-    assert before.alarms, f"the program has no finding: {before.errors}"
+    assert before.alarms, f"the program has no finding: {before.stderr}"
     search = Search(lambda overlay, limit: trace(path, overlay, limit), Workspace(), messages.append)
     found = search.repair(before.alarms[0], before)
     old = path.read_text().splitlines()
-    new = found.run.overlay[str(path)].decode().splitlines() if found else old
+    new = found.trial.overlay[str(path)].decode().splitlines() if found else old
     lines = list(difflib.unified_diff(old, new, n=0, lineterm=""))[2:]
     changes = [line[0] + line[1:].strip() for line in lines if line[0] in "+-" and line[1:].strip()]
     return Outcome(changes, [f"{before.alarms[0].code}: {before.alarms[0].help}", *messages])

@@ -25,6 +25,7 @@ from gradscope.remedies.old_graphs import (
 )
 from gradscope.remedies.values import DetachUsed, KeepTensor, NoGradForInference, RemoveDetach, Rsample, StackTensors
 from gradscope.remedies.writes import CloneSaved, DropInplace, MoveStep, MoveWrite, OutOfPlace, WriteWithoutGrad
+from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import AliasRisk, Candidate
 from gradscope.repair.rules import (
     backward,
@@ -39,7 +40,6 @@ from gradscope.repair.rules import (
     stored,
     writes,
 )
-from gradscope.repair.scene import RepairContext
 
 _Rule = Callable[[RepairContext], Iterator[Candidate]]
 
@@ -85,15 +85,15 @@ _RULES: dict[type, tuple[_Rule, ...]] = {
 }
 
 
-def candidates(scene: RepairContext) -> Iterator[Candidate]:
-    rules = _RULES.get(type(scene.finding.remedy), ())
+def candidates(context: RepairContext) -> Iterator[Candidate]:
+    rules = _RULES.get(type(context.finding.remedy), ())
     # No run shows all that a write is for, such as a saved file. A flag on a layer is rarely set for the write's sake.
-    prefers_copy = scene.finding.code == "modified-inplace" and not isinstance(scene.finding.remedy, DropInplace)
+    prefers_copy = context.finding.code == "modified-inplace" and not isinstance(context.finding.remedy, DropInplace)
     doubtful = []
-    for rule in rules if scene.statement is not None else ():
-        for candidate in rule(scene):
-            if candidate.audience is AliasRisk.UNKNOWN and prefers_copy:
+    for rule in rules if context.statement is not None else ():
+        for candidate in rule(context):
+            if candidate.alias_risk is AliasRisk.UNKNOWN and prefers_copy:
                 doubtful.append(candidate)
-            elif candidate.audience is not AliasRisk.OTHERS:
+            elif candidate.alias_risk is not AliasRisk.OTHERS:
                 yield candidate
     yield from doubtful

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     SAME_TRAINING,
@@ -15,59 +16,62 @@ from gradscope.repair.edits import (
     removed,
     suffixed,
 )
-from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name
 from gradscope.source.syntax import REFERENCES, assigned, brief, calls_in, reads, receiver, text, uses_any
 
 
-def detach_shared(scene: RepairContext) -> Iterator[Candidate]:
-    node, statement = scene.node, scene.statement
+def detach_shared(context: RepairContext) -> Iterator[Candidate]:
+    node, statement = context.node, context.statement
     assert statement is not None
     if isinstance(node, REFERENCES):
-        edits = [suffixed(place, ".detach()") for place in _whole_reads(scene, statement, text(node))]
-        yield Candidate(f"detach {brief(node)} in this loss", edits, scene.until_fault(gradients=False))
+        edits = [suffixed(place, ".detach()") for place in _whole_reads(context, statement, text(node))]
+        yield Candidate(f"detach {brief(node)} in this loss", edits, context.until_fault(gradients=False))
 
 
-def add_losses(scene: RepairContext) -> Iterator[Candidate]:
-    pair = scene.siblings(scene.frames("freed"), scene.frames("needed"))
+def add_losses(context: RepairContext) -> Iterator[Candidate]:
+    pair = context.siblings(context.frames("freed"), context.frames("needed"))
     if pair is None or not pair.in_order:
         return
     statements = [pair.first, pair.second]
-    for one in scene.following(pair.second):
-        if _loss_of(one) is None:
+    for other in context.source.following(pair.second):
+        if _loss_of(other) is None:
             break
-        statements.append(one)
-    losses = [loss for one in statements if (loss := _loss_of(one)) is not None]
+        statements.append(other)
+    losses = [loss for statement in statements if (loss := _loss_of(statement)) is not None]
     if len(losses) < len(statements):
         return
     # The first loss is now read later, so it must be a plain name that nothing rebinds, with no `.grad` read between.
-    disturbed = any(text(losses[0]) in assigned(one) or "grad" in text(one) for one in pair.between)
+    disturbed = any(text(losses[0]) in assigned(statement) or "grad" in text(statement) for statement in pair.between)
     if pair.between and (disturbed or not isinstance(losses[0], ast.Name)):
         return
     total = " + ".join(f"${index}" for index in range(len(losses)))
     edits = [*map(removed, statements[:-1]), Replace(statements[-1], f"({total}).backward()", tuple(losses))]
-    yield Candidate("add the losses and call backward once", edits, UnchangedUntil(0, scene.until_fault().gradients))
+    yield Candidate("add the losses and call backward once", edits, UnchangedUntil(0, context.until_fault().gradients))
 
 
-def retain_first(scene: RepairContext) -> Iterator[Candidate]:
-    if call := scene.call("freed"):
+def retain_first(context: RepairContext) -> Iterator[Candidate]:
+    if call := context.call("freed"):
         edit = SetKeyword(call, "retain_graph", "True")
         yield Candidate(
             f"keep the graph for the second call: retain_graph=True on line {call.lineno}", [edit], SAME_TRAINING
         )
 
 
-def create_graph(scene: RepairContext) -> Iterator[Candidate]:
-    call = scene.call("freed", "cut")
+def create_graph(context: RepairContext) -> Iterator[Candidate]:
+    call = context.call("freed", "cut")
     if call is None or called_name(call) != "grad":
         return
-    statement = scene.around(call)[0]
-    cuts = [receiver(one) for other in (statement, *scene.following(statement)) for one in calls_in(other, "detach")]
+    statement = context.source.around(call)[0]
+    cuts = [
+        receiver(call)
+        for other in (statement, *context.source.following(statement))
+        for call in calls_in(other, "detach")
+    ]
     if not any(cut and (calls_in(cut, "grad") or uses_any([cut], assigned(statement))) for cut in cuts):
         edits = [SetKeyword(call, "retain_graph", None), SetKeyword(call, "create_graph", "True")]
         yield Candidate("give the gradient a history of its own: create_graph=True", edits, SAME_FIRST_LOSS)
-    elif scene.finding.code == "double-backward":  # the script says that the gradient is a constant
-        yield from retain_first(scene)
+    elif context.finding.code == "double-backward":  # the script says that the gradient is a constant
+        yield from retain_first(context)
 
 
 def _loss_of(statement: ast.stmt) -> ast.expr | None:
@@ -76,10 +80,10 @@ def _loss_of(statement: ast.stmt) -> ast.expr | None:
     return receiver(call) if is_plain else None
 
 
-def _whole_reads(scene: RepairContext, statement: ast.stmt, name: str) -> list[ast.expr]:
+def _whole_reads(context: RepairContext, statement: ast.stmt, name: str) -> list[ast.expr]:
     """Not those that only ask for a shape or a device."""
     return [
         place
         for place in reads(statement, name)
-        if getattr(scene.source.parent(place), "attr", "") not in ("size", "shape", "device", "dtype", "detach")
+        if getattr(context.source.parent(place), "attr", "") not in ("size", "shape", "device", "dtype", "detach")
     ]

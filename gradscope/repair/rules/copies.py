@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.repair.aliases import audience_of_rebinding, audience_of_result
+from gradscope.repair.aliases import risk_of_rebinding, risk_of_result
+from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     SAME_TRAINING,
@@ -15,7 +16,6 @@ from gradscope.repair.edits import (
     inserted_before,
     suffixed,
 )
-from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name, is_dotted
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import (
@@ -41,79 +41,88 @@ _REFILLING = ("copy_", "fill_", "zero_", "normal_", "uniform_")
 _MOST_OPERANDS = 3
 
 
-def clone_reads(scene: RepairContext) -> Iterator[Candidate]:
+def clone_reads(context: RepairContext) -> Iterator[Candidate]:
     """A table whose rows are computed from its earlier rows."""
-    statement, table = scene.statement, _written(scene)
+    statement, table = context.statement, _written(context)
     if statement is None or table is None:
         return
-    scope = scene.scope_of(statement)
-    saving = next((one for one in scene.statements(scene.frames("saved")) if scene.scope_of(one) is scope), None)
+    scope = context.source.scope_of(statement)
+    saving = next(
+        (
+            statement
+            for statement in context.statements(context.frames("saved"))
+            if context.source.scope_of(statement) is scope
+        ),
+        None,
+    )
     if saving is None:
         return
     rows: list[ast.expr] = []
     for place in reads(scope, text(table)):
-        row, holder = _with_subscripts(scene, place), scene.around(place)[0]
+        row, holder = _with_subscripts(context, place), context.source.around(place)[0]
         if row is place or not isinstance(getattr(row, "ctx", None), ast.Load) or holder.lineno > statement.lineno:
             continue
         is_named = isinstance(holder, ast.Assign) and row in elements(holder.value)
-        if holder is saving or (is_named and uses_any([saving, *scene.following(holder)], assigned(holder))):
+        if holder is saving or (is_named and uses_any([saving, *context.source.following(holder)], assigned(holder))):
             rows.append(row)
     if rows:
         edits = [suffixed(row, ".clone()") for row in rows]
-        yield Candidate(f"clone what is read from {brief(table)}", edits, _promise(scene), AliasRisk.NOBODY)
+        yield Candidate(f"clone what is read from {brief(table)}", edits, _unchanged_until(context), AliasRisk.NOBODY)
 
 
-def write_to_copy(scene: RepairContext) -> Iterator[Candidate]:
-    statement, target = scene.statement, _written(scene)
-    if scene.finding.code == "modified-inplace" and called_name(scene.node) in _REFILLING:
+def write_to_copy(context: RepairContext) -> Iterator[Candidate]:
+    statement, target = context.statement, _written(context)
+    if context.finding.code == "modified-inplace" and called_name(context.node) in _REFILLING:
         return  # the copy's values would never be read
     if statement is not None and isinstance(target, ast.Name):
         edit = inserted_before(statement, f"{target.id} = {target.id}.clone()")
-        audience = audience_of_rebinding(scene, target, statement)
-        yield Candidate(f"write into a copy of `{target.id}`", [edit], _promise(scene), audience)
+        alias_risk = risk_of_rebinding(context, target, statement)
+        yield Candidate(f"write into a copy of `{target.id}`", [edit], _unchanged_until(context), alias_risk)
 
 
-def clone_saved(scene: RepairContext) -> Iterator[Candidate]:
+def clone_saved(context: RepairContext) -> Iterator[Candidate]:
     """The write still reaches its tensor, and backward gets a copy."""
-    saved, written = scene.frames("saved"), scene.frames("written")
+    saved, written = context.frames("saved"), context.frames("written")
     for depth, span in reversed(list(enumerate(saved))):
-        node = scene.source.node_at(span)
+        node = context.source.node_at(span)
         if node is None:
             continue
-        choices = list(_saved_places(scene, node, is_innermost=depth == len(saved) - 1))
+        choices = list(_saved_places(context, node, is_innermost=depth == len(saved) - 1))
         for places in choices:
-            audience = None
+            alias_risk = None
             if saved[: depth + 1] == written[: depth + 1] and places != [node]:  # the copy would take the write too
-                audience = max(audience_of_result(scene, place, node) for place in places)
+                alias_risk = max(risk_of_result(context, place, node) for place in places)
             elif places == [node] and isinstance(node, ast.Call) and is_in_place_call(node):
-                audience = audience_of_result(scene, chain_of(node)[0], node)
+                alias_risk = risk_of_result(context, chain_of(node)[0], node)
             edits = [suffixed(place, ".clone()") for place in places]
-            yield Candidate(f"let backward keep a copy of {brief(places[0])}", edits, _promise(scene), audience)
+            yield Candidate(
+                f"let backward keep a copy of {brief(places[0])}", edits, _unchanged_until(context), alias_risk
+            )
         if choices:
             return
 
 
-def _saved_places(scene: RepairContext, node: ast.expr | ast.stmt, is_innermost: bool) -> Iterator[list[ast.expr]]:
+def _saved_places(context: RepairContext, node: ast.expr | ast.stmt, is_innermost: bool) -> Iterator[list[ast.expr]]:
     """The ways in which the code may spell the tensor that it saves, likeliest first."""
-    overwrite = scene.overwrite
+    overwrite = context.overwrite
     if overwrite and overwrite.slot.startswith("result"):
-        if isinstance(node, ast.expr) and not isinstance(scene.source.parent(node), ast.Expr):
+        if isinstance(node, ast.expr) and not isinstance(context.source.parent(node), ast.Expr):
             yield [node]
         return
-    words = {last_word(scene.name)}
+    words = {last_word(context.name)}
     words |= {last_word(name.text) for name in overwrite.tensor.names} if overwrite else set()
     roots = _operands(node)
     references = [
-        one
+        inner
         for root in roots
-        for one in ast.walk(root)
-        if isinstance(one, REFERENCES) and is_dotted(one) and _is_operand(scene, one)
+        for inner in ast.walk(root)
+        if isinstance(inner, REFERENCES) and is_dotted(inner) and _is_operand(context, inner)
     ]
-    if named := [_with_subscripts(scene, one) for one in references if last_word(text(one)) in words]:
+    if named := [_with_subscripts(context, place) for place in references if last_word(text(place)) in words]:
         yield named
     if is_innermost:  # it may go by another name here
-        others = [one for one in roots if is_dotted(viewed(one)) and one not in named]
-        yield from ([one] for one in others[:_MOST_OPERANDS])
+        others = [operand for operand in roots if is_dotted(viewed(operand)) and operand not in named]
+        yield from ([operand] for operand in others[:_MOST_OPERANDS])
 
 
 def _operands(node: ast.expr | ast.stmt) -> list[ast.expr]:
@@ -128,50 +137,50 @@ def _operands(node: ast.expr | ast.stmt) -> list[ast.expr]:
     is_tensor = inner is not None and text(inner) not in (*NAMESPACES, "self")
     operands = [*([inner] if inner is not None and is_tensor else []), *node.args]
     writes = is_in_place_call(node) or is_true(keyword(node, "inplace"))
-    return [*operands[writes:], *(one.value for one in node.keywords if one.arg != "out")]
+    return [*operands[writes:], *(argument.value for argument in node.keywords if argument.arg != "out")]
 
 
-def clone_view(scene: RepairContext) -> Iterator[Candidate]:
+def clone_view(context: RepairContext) -> Iterator[Candidate]:
     """One of the views that `chunk` or `unbind` returns may not be written to, and a copy of it may."""
-    if scene.finding.code == "illegal-inplace" and scene.site("made"):
-        yield from write_to_copy(scene)
+    if context.finding.code == "illegal-inplace" and context.site("made"):
+        yield from write_to_copy(context)
 
 
-def clone_gradient(scene: RepairContext) -> Iterator[Candidate]:
-    node = scene.node
+def clone_gradient(context: RepairContext) -> Iterator[Candidate]:
+    node = context.node
     if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-        node = getattr(scene.statement, "value", None)
+        node = getattr(context.statement, "value", None)
     if not isinstance(node, ast.expr):
         return
-    while (outer := _view_of(scene, node)) is not None:
+    while (outer := _view_of(context, node)) is not None:
         node = outer
     yield Candidate(f"keep a copy of {brief(node)}", [suffixed(node, ".clone()")], SAME_FIRST_LOSS)
 
 
-def _view_of(scene: RepairContext, node: ast.expr) -> ast.expr | None:
-    parent = scene.source.parent(node)
+def _view_of(context: RepairContext, node: ast.expr) -> ast.expr | None:
+    parent = context.source.parent(node)
     if isinstance(parent, ast.Attribute) and parent.attr == "data":
         return parent
-    call = scene.source.parent(parent) if parent else None
+    call = context.source.parent(parent) if parent else None
     return call if isinstance(call, ast.Call) and called_name(call) == "detach" and receiver(call) is node else None
 
 
-def _promise(scene: RepairContext) -> UnchangedUntil:
+def _unchanged_until(context: RepairContext) -> UnchangedUntil:
     """A write that torch let through made wrong gradients, which the patch must change."""
-    return SAME_TRAINING if scene.finding.fatal else UnchangedUntil(scene.finding.iteration or 1, 0)
+    return SAME_TRAINING if context.finding.fatal else UnchangedUntil(context.finding.iteration or 1, 0)
 
 
-def _written(scene: RepairContext) -> ast.expr | None:
-    target = written_by(scene.statement) if scene.statement else None
+def _written(context: RepairContext) -> ast.expr | None:
+    target = written_by(context.statement) if context.statement else None
     return viewed(target) if target is not None and is_dotted(viewed(target)) else None
 
 
-def _with_subscripts(scene: RepairContext, node: ast.expr) -> ast.expr:
-    while isinstance(parent := scene.source.parent(node), ast.Subscript) and parent.value is node:
+def _with_subscripts(context: RepairContext, node: ast.expr) -> ast.expr:
+    while isinstance(parent := context.source.parent(node), ast.Subscript) and parent.value is node:
         node = parent
     return node
 
 
-def _is_operand(scene: RepairContext, node: ast.expr) -> bool:
-    parent = scene.source.parent(node)
+def _is_operand(context: RepairContext, node: ast.expr) -> bool:
+    parent = context.source.parent(node)
     return getattr(parent, "func", None) is not node and getattr(parent, "attr", "") not in _NOT_THE_VALUES

@@ -5,39 +5,43 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, inserted_after, inserted_before, moved_after
-from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name, is_dotted
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import brief, receiver, text, viewed, written_by
 
 
-def add_zero_grad(scene: RepairContext) -> Iterator[Candidate]:
-    call = scene.call("stepped")
+def add_zero_grad(context: RepairContext) -> Iterator[Candidate]:
+    call = context.call("stepped")
     optimizer = receiver(call)
     if call is None or optimizer is None or called_name(call) != "step":
         return
-    if call.args and last_word(text(call.args[0])) == last_word(scene.name):  # a GradScaler's step
+    if call.args and last_word(text(call.args[0])) == last_word(context.name):  # a GradScaler's step
         optimizer = call.args[0]
-    step, clear = scene.around(call)[0], f"{text(optimizer)}.zero_grad()"
-    block = scene.block_of(step)
+    step, clear = context.source.around(call)[0], f"{text(optimizer)}.zero_grad()"
+    block = context.source.block_of(step)
     first = None
-    for one in block[: block.index(step)][::-1]:
-        if scene.holds(one, scene.step_statements) and (first or scene.holds(one, scene.backward_statements)):
+    for statement in block[: block.index(step)][::-1]:
+        if context.holds(statement, context.step_statements) and (
+            first or context.holds(statement, context.backward_statements)
+        ):
             break  # the update before this one
-        if scene.holds(one, scene.backward_statements):
-            first = one
+        if context.holds(statement, context.backward_statements):
+            first = statement
     if first is not None:
         yield Candidate(f"call `{clear}` before the backward call", [inserted_before(first, clear)], SAME_FIRST_LOSS)
     yield Candidate(f"call `{clear}` after the step", [inserted_after(step, clear)], SAME_FIRST_LOSS)
 
 
-def clear_by_hand(scene: RepairContext) -> Iterator[Candidate]:
+def clear_by_hand(context: RepairContext) -> Iterator[Candidate]:
     """For weights that are updated with no optimizer."""
-    update = next(iter(scene.statements(scene.frames("stepped")[-1:])), None)
+    update = next(iter(context.statements(context.frames("stepped")[-1:])), None)
     if update is None:
         return
-    updates = {one: weight for one in scene.block_of(update) if (weight := _updated_weight(one))}
+    updates = {
+        statement: weight for statement in context.source.block_of(update) if (weight := _updated_weight(statement))
+    }
     if update in updates:
         lines = "\n".join(f"{weight}.grad = None" for weight in dict.fromkeys(updates.values()))
         yield Candidate(
@@ -45,21 +49,25 @@ def clear_by_hand(scene: RepairContext) -> Iterator[Candidate]:
         )
 
 
-def move_zero_grad(scene: RepairContext) -> Iterator[Candidate]:
-    clear, step = scene.statement, next(iter(scene.statements(scene.frames("stepped")[-1:])), None)
-    if isinstance(clear, ast.Expr) and step is not None and scene.scope_of(clear) is scene.scope_of(step):
+def move_zero_grad(context: RepairContext) -> Iterator[Candidate]:
+    clear, step = context.statement, next(iter(context.statements(context.frames("stepped")[-1:])), None)
+    if (
+        isinstance(clear, ast.Expr)
+        and step is not None
+        and context.source.scope_of(clear) is context.source.scope_of(step)
+    ):
         yield Candidate(f"call {brief(clear)} after the step", moved_after([clear], step), SAME_FIRST_LOSS)
 
 
-def step_after_backward(scene: RepairContext) -> Iterator[Candidate]:
-    pair = scene.siblings(scene.frames("stepped"), scene.frames("backward"))
+def step_after_backward(context: RepairContext) -> Iterator[Candidate]:
+    pair = context.siblings(context.frames("stepped"), context.frames("backward"))
     if pair is None or not pair.in_order:
         return
     anchor = pair.second
-    for one in scene.following(pair.second):
-        if not called_name(getattr(one, "value", None)).startswith("clip_grad"):
+    for statement in context.source.following(pair.second):
+        if not called_name(getattr(statement, "value", None)).startswith("clip_grad"):
             break
-        anchor = one
+        anchor = statement
     yield Candidate(
         f"call {brief(pair.first)} after the backward call", moved_after([pair.first], anchor), SAME_FIRST_LOSS
     )

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, Edit, Replace, removed
-from gradscope.repair.lifetimes import Lifetimes
-from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name
+from gradscope.source.lifetimes import Lifetimes
 from gradscope.source.syntax import assigned, brief, calls_in, contains, is_true, keyword, receiver, text
 
 _CONSTRUCTORS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "Variable", "float")
@@ -17,42 +17,50 @@ _COMPANIONS = ("requires_grad_", "clone", "cpu")  # which have no purpose withou
 _MOST_STEPS = 4
 
 
-def unwrap_loss(scene: RepairContext) -> Iterator[Candidate]:
+def unwrap_loss(context: RepairContext) -> Iterator[Candidate]:
     """Only the loss itself, or a copied term: a new leaf within a model is how a gradient is taken in stages."""
-    cut = scene.source.node_at(next(iter(scene.frames("cut")[-1:]), None))
-    calls = (call for one in scene.backward_statements for call in calls_in(one, "backward"))
-    losses = [loss for call in sorted(calls, key=lambda one: one.lineno) for loss in (receiver(call), *call.args[:1])]
-    values = [value for loss in losses if loss is not None for value in _origins(scene, loss, _MOST_STEPS)]
-    copies = (one for one in scene.source.ancestors(cut) if isinstance(one, ast.Call) and _is_constructor(one))
-    values += [_outermost(scene, one) for one in copies if text(one.func) != "float" and not _is_meant_as_constant(one)]
+    cut = context.source.node_at(next(iter(context.frames("cut")[-1:]), None))
+    calls = (call for statement in context.backward_statements for call in calls_in(statement, "backward"))
+    losses = [loss for call in sorted(calls, key=lambda node: node.lineno) for loss in (receiver(call), *call.args[:1])]
+    values = [value for loss in losses if loss is not None for value in _origins(context, loss, _MOST_STEPS)]
+    copies = (
+        outer for outer in context.source.ancestors(cut) if isinstance(outer, ast.Call) and _is_constructor(outer)
+    )
+    values += [
+        _outermost(context, call) for call in copies if text(call.func) != "float" and not _is_meant_as_constant(call)
+    ]
     for value in dict.fromkeys(values):
-        if _core(value) is value or not _is_cut(value) or _is_gradient_read(scene, value):
+        if _core(value) is value or not _is_cut(value) or _is_gradient_read(context, value):
             continue
-        edits = _unwrapped(scene, value)
+        edits = _unwrapped(context, value)
         if isinstance(cut, ast.Call) and called_name(cut) in ("item", "float") and not contains(value, cut):
-            edits += _unwrapped(scene, cut)  # the number was taken in an earlier statement
+            edits += _unwrapped(context, cut)  # the number was taken in an earlier statement
         yield Candidate(f"keep the history that {brief(value)} drops", edits, SAME_FIRST_LOSS)
 
 
-def _origins(scene: RepairContext, value: ast.expr, steps: int) -> Iterator[ast.expr]:
+def _origins(context: RepairContext, value: ast.expr, steps: int) -> Iterator[ast.expr]:
     """The expression, and those that it may have been assigned or returned from."""
     yield value
     sources: list[ast.expr] = []
     if isinstance(value, ast.Name):
-        sources += [one.value for one in Lifetimes(scene).past(value.id, value).bindings if isinstance(one, ast.Assign)]
+        sources += [
+            binding.value
+            for binding in Lifetimes(context.source).past(value.id, value).bindings
+            if isinstance(binding, ast.Assign)
+        ]
     elif isinstance(value, ast.Call):
-        sources += scene.returns_of(value)
+        sources += context.returns_of(value)
     for source in sources if steps else ():
-        yield from _origins(scene, source, steps - 1)
+        yield from _origins(context, source, steps - 1)
 
 
-def _unwrapped(scene: RepairContext, value: ast.expr) -> list[Edit]:
-    core, statement = _core(value), scene.source.parent(value)
+def _unwrapped(context: RepairContext, value: ast.expr) -> list[Edit]:
+    core, statement = _core(value), context.source.parent(value)
     edits: list[Edit] = [Replace(term, "$0", (_core(term),)) for term in _terms(core) if _is_cut(term)]
     if not isinstance(statement, ast.Assign):
         return [*edits, Replace(value, "$0", (core,))]
     names = assigned(statement)
-    edits += [removed(one) for one in scene.following(statement) if _sets_flag(one, names)]
+    edits += [removed(other) for other in context.source.following(statement) if _sets_flag(other, names)]
     return [*edits, removed(statement) if names == [text(core)] else Replace(value, "$0", (core,))]
 
 
@@ -83,8 +91,10 @@ def _is_cut(node: ast.expr) -> bool:
     return any(called_name(layer) not in _COMPANIONS for layer in _layers(node)[:-1])
 
 
-def _outermost(scene: RepairContext, node: ast.expr) -> ast.expr:
-    outer = [one for one in scene.source.ancestors(node) if isinstance(one, ast.expr) and node in _layers(one)]
+def _outermost(context: RepairContext, node: ast.expr) -> ast.expr:
+    outer = [
+        outer for outer in context.source.ancestors(node) if isinstance(outer, ast.expr) and node in _layers(outer)
+    ]
     return outer[-1]
 
 
@@ -104,11 +114,11 @@ def _is_meant_as_constant(copy: ast.Call) -> bool:
     return detaches and not is_true(keyword(copy, "requires_grad"))
 
 
-def _is_gradient_read(scene: RepairContext, value: ast.expr) -> bool:
+def _is_gradient_read(context: RepairContext, value: ast.expr) -> bool:
     """Then the script wants a leaf."""
-    names = assigned(scene.around(value)[0])
-    nodes = ast.walk(scene.scope_of(value))
-    return any(isinstance(one, ast.Attribute) and one.attr == "grad" and text(one.value) in names for one in nodes)
+    names = assigned(context.source.around(value)[0])
+    nodes = ast.walk(context.source.scope_of(value))
+    return any(isinstance(node, ast.Attribute) and node.attr == "grad" and text(node.value) in names for node in nodes)
 
 
 def _sets_flag(statement: ast.stmt, names: list[str]) -> bool:

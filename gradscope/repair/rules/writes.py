@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.record.places import Stack
-from gradscope.repair.aliases import audience_of_rebinding, audience_of_result
+from gradscope.repair.aliases import risk_of_rebinding, risk_of_result
+from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_TRAINING, AliasRisk, Candidate, Edit, Replace, SetKeyword, renamed
-from gradscope.repair.scene import RepairContext
 from gradscope.source.files import called_name, targets_of
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import NAMESPACES, brief, chain_of, is_in_place_call, is_true, keyword, text
@@ -18,106 +18,117 @@ _NO_NEW_TENSOR_FORM = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random
 _MOST_SUSPECTS = 3
 
 
-def out_of_place(scene: RepairContext) -> Iterator[Candidate]:
-    node, statement = scene.node, scene.statement
+def out_of_place(context: RepairContext) -> Iterator[Candidate]:
+    node, statement = context.node, context.statement
     assert statement is not None
     summary = f"make a new tensor in {brief(statement)}"
     if isinstance(node, ast.Call) and is_in_place_call(node):
-        yield from _without_underscores(scene, summary, node)
+        yield from _without_underscores(context, summary, node)
     elif isinstance(statement, ast.AugAssign):
         operation = text(ast.BinOp(ast.Name("$0"), statement.op, ast.Name("$1")))
         edit = Replace(statement, f"$0 = {operation}", (statement.target, statement.value))
-        yield Candidate(summary, [edit], SAME_TRAINING, audience_of_rebinding(scene, statement.target, statement))
+        yield Candidate(summary, [edit], SAME_TRAINING, risk_of_rebinding(context, statement.target, statement))
 
 
-def drop_inplace(scene: RepairContext) -> Iterator[Candidate]:
-    call = scene.call("written")
+def drop_inplace(context: RepairContext) -> Iterator[Candidate]:
+    call = context.call("written")
     if call is None:
         return
     for name in ("inplace", "out"):
         if (value := keyword(call, name)) is not None:
             target = value if name == "out" else next(iter(call.args), value)
             summary = f"remove {name}= from {brief(call)}"
-            yield _using_result(scene, summary, [SetKeyword(call, name, None)], target, call)
+            yield _using_result(context, summary, [SetKeyword(call, name, None)], target, call)
             return
-    suspects = _inplace_modules(scene)
-    groups = [[one] for one in suspects[:_MOST_SUSPECTS]] + [suspects] * (len(suspects) > 1)
+    suspects = _inplace_modules(context)
+    groups = [[call] for call in suspects[:_MOST_SUSPECTS]] + [suspects] * (len(suspects) > 1)
     for group in groups:
-        lines = ", ".join(str(one.lineno) for one in group)
-        edits, audience = list(map(_not_in_place, group)), _audience_of_modules(scene, group, call)
-        yield Candidate(f"remove inplace=True on line {lines}", edits, SAME_TRAINING, audience)
+        lines = ", ".join(str(call.lineno) for call in group)
+        edits, alias_risk = list(map(_not_in_place, group)), _risk_of_modules(context, group, call)
+        yield Candidate(f"remove inplace=True on line {lines}", edits, SAME_TRAINING, alias_risk)
 
 
-def _without_underscores(scene: RepairContext, summary: str, call: ast.Call) -> Iterator[Candidate]:
-    chains = (chain_of(one) for one in scene.source.ancestors(call) if isinstance(one, ast.Call))
+def _without_underscores(context: RepairContext, summary: str, call: ast.Call) -> Iterator[Candidate]:
+    chains = (chain_of(outer) for outer in context.source.ancestors(call) if isinstance(outer, ast.Call))
     target, calls = [(call, []), *(chain for chain in chains if call in chain[1])][-1]
-    if not calls or any(called_name(one) in _NO_NEW_TENSOR_FORM for one in calls):
+    if not calls or any(called_name(link) in _NO_NEW_TENSOR_FORM for link in calls):
         return
     if text(target) in NAMESPACES:
         target = next(iter(calls[0].args), target)
-    edits: list[Edit] = [renamed(one.func, one.func.attr[:-1]) for one in calls if isinstance(one.func, ast.Attribute)]
-    yield _using_result(scene, summary, edits, target, calls[-1])
+    edits: list[Edit] = [
+        renamed(link.func, link.func.attr[:-1]) for link in calls if isinstance(link.func, ast.Attribute)
+    ]
+    yield _using_result(context, summary, edits, target, calls[-1])
 
 
-def _using_result(scene: RepairContext, summary: str, edits: list[Edit], target: ast.expr, call: ast.Call) -> Candidate:
+def _using_result(
+    context: RepairContext, summary: str, edits: list[Edit], target: ast.expr, call: ast.Call
+) -> Candidate:
     """For edits after which the call returns a new tensor, and leaves `target` alone."""
-    statement = scene.source.parent(call)
+    statement = context.source.parent(call)
     if not isinstance(statement, ast.Expr):
-        return Candidate(summary, edits, SAME_TRAINING, audience_of_result(scene, target, call))
+        return Candidate(summary, edits, SAME_TRAINING, risk_of_result(context, target, call))
     edits = [*edits, Replace(statement, "$0 = $1", (target, call))]
-    return Candidate(summary, edits, SAME_TRAINING, audience_of_rebinding(scene, target, statement))
+    return Candidate(summary, edits, SAME_TRAINING, risk_of_rebinding(context, target, statement))
 
 
-def _audience_of_modules(scene: RepairContext, makers: list[ast.Call], faulty: ast.Call) -> AliasRisk:
+def _risk_of_modules(context: RepairContext, makers: list[ast.Call], faulty: ast.Call) -> AliasRisk:
     """The flag holds for every call of a module, and not only for the faulty one."""
-    stores = (scene.around(one)[0] for one in makers)
+    stores = (context.source.around(maker)[0] for maker in makers)
     names = {
-        last_word(text(one)) for store in stores if getattr(store, "value", None) in makers for one in targets_of(store)
+        last_word(text(target))
+        for store in stores
+        if getattr(store, "value", None) in makers
+        for target in targets_of(store)
     }
-    calls = [one for one in scene.nodes if isinstance(one, ast.Call) and called_name(one) in names]
-    if _writes_to_argument(scene):
+    calls = [node for node in context.nodes if isinstance(node, ast.Call) and called_name(node) in names]
+    if _writes_to_argument(context):
         calls.append(faulty)
     found = (
         AliasRisk.OTHERS
-        if isinstance(scene.source.parent(call), ast.Expr)
-        else audience_of_result(scene, call.args[0], call)
+        if isinstance(context.source.parent(call), ast.Expr)
+        else risk_of_result(context, call.args[0], call)
         for call in calls
         if call.args
     )
     return max(found, default=AliasRisk.NOBODY)
 
 
-def _writes_to_argument(scene: RepairContext) -> bool:
+def _writes_to_argument(context: RepairContext) -> bool:
     """A later layer of a sequence gets the result of the layer before it."""
-    stack = _writing_stack(scene)
+    stack = _writing_stack(context)
     position = stack.module.rpartition(".")[2] if stack else ""
-    return not (position.isdigit() and int(position)) and not scene.is_made_under(len(scene.frames("written")) - 1)
+    return not (position.isdigit() and int(position)) and not context.is_made_under(len(context.frames("written")) - 1)
 
 
-def _writing_stack(scene: RepairContext) -> Stack | None:
-    frames = scene.frames("written")
-    return next((one for one in scene.record.stacks if one.frames == frames and one.library and one.module), None)
+def _writing_stack(context: RepairContext) -> Stack | None:
+    frames = context.frames("written")
+    return next(
+        (stack for stack in context.record.stacks if stack.frames == frames and stack.library and stack.module), None
+    )
 
 
-def _inplace_modules(scene: RepairContext) -> list[ast.Call]:
+def _inplace_modules(context: RepairContext) -> list[ast.Call]:
     """Where the module that wrote may have been made. Those stored under a name on its path come first."""
-    stack = _writing_stack(scene)
+    stack = _writing_stack(context)
     if stack is None:
         return []
     path = [word for word in stack.module.split(".") if not word.isdigit()]
     flagged = [
         node
-        for node in scene.nodes
+        for node in context.nodes
         if isinstance(node, ast.Call) and called_name(node)[:1].isupper() and _has_flag(node)
     ]
     for word in path[::-1]:
-        if named := [one for one in flagged if word in map(last_word, map(text, targets_of(scene.around(one)[0])))]:
-            return sorted(named, key=lambda one: _index_in_parent(scene, one) != stack.module.rpartition(".")[2])
+        if named := [
+            call for call in flagged if word in map(last_word, map(text, targets_of(context.source.around(call)[0])))
+        ]:
+            return sorted(named, key=lambda node: _index_in_parent(context, node) != stack.module.rpartition(".")[2])
     return flagged
 
 
-def _index_in_parent(scene: RepairContext, call: ast.Call) -> str:
-    arguments = getattr(scene.source.parent(call), "args", [])
+def _index_in_parent(context: RepairContext, call: ast.Call) -> str:
+    arguments = getattr(context.source.parent(call), "args", [])
     return str(arguments.index(call)) if isinstance(arguments, list) and call in arguments else ""
 
 

@@ -1,4 +1,4 @@
-"""Where the fresh interpreters of a run start: `enter.py trace` runs the program, `enter.py report` reports."""
+"""Where gradscope's fresh interpreters start: `enter.py report` reports, and `enter.py MODULE` calls its `main`."""
 
 import os
 import sys
@@ -20,6 +20,4 @@ if __name__ == "__main__":
         gc.freeze()  # spares the collection at exit
         report_from_pipe()
     else:
-        from gradscope.run.program import trace_program
-
-        trace_program(preloaded)
+        __import__(sys.argv[1], fromlist=["main"]).main(preloaded)

@@ -1,6 +1,7 @@
 """A trial sees its own writes, and the user's files see none of them."""
 
 from gradscope.trial import layout
+from gradscope.trial.folders import withdraw_folders
 
 PROGRAM = """
     import glob, pathlib
@@ -70,4 +71,5 @@ def test_writes_of_every_kind_stay_in_the_scratch_folder(project, tmp_path_facto
 
     assert result.returncode == 0, result.stderr
     assert "cannot redirect this write" in result.stdout
+    assert withdraw_folders(str(scratch / "1")) == []
     assert contents(project.folder) == before

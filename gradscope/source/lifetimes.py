@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, field
 
-from gradscope.repair.scene import Loop, RepairContext
-from gradscope.source.files import FUNCTIONS, called_name, targets_of
+from gradscope.source.files import FUNCTIONS, Loop, Source, called_name, targets_of
 from gradscope.source.syntax import assigned, contains, reads, shared_with
 
 _NOT_THE_VALUES = ("shape", "size", "dim", "ndim", "numel", "device", "dtype")
@@ -20,44 +19,44 @@ class Past:
 
 
 class Lifetimes:
-    def __init__(self, scene: RepairContext) -> None:
-        self._scene = scene
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
     def is_read_after(self, name: str, node: ast.AST) -> bool:
         """Whether the value that the name has while `node` runs may be read under that name later."""
-        scene = self._scene
-        own = scene.around(node)[0]
+        source = self._source
+        own = source.around(node)[0]
         if any(self._is_pending(place, node) for place in self._reads(own, name) if not contains(node, place)):
             return True
         if own is not node and isinstance(own, ast.Assign) and _binds(own, name):
             return False
-        if self._is_seen_outside(name, scene.scope_of(node)):
+        if self._is_seen_outside(name, source.scope_of(node)):
             return True
-        for statement in scene.around(node):
+        for statement in source.around(node):
             if statement is not own and isinstance(statement, Loop) and self._is_read_in_next_pass(name, statement):
                 return True
             if isinstance(statement, ast.Return):
                 return False
-            if (is_read := self._first_use(name, scene.following(statement))) is not None:
+            if (is_read := self._first_use(name, source.following(statement))) is not None:
                 return is_read
         return False
 
     def past(self, name: str, node: ast.AST) -> Past:
-        scene, past = self._scene, Past()
+        source, past = self._source, Past()
 
         def pass_over(root: ast.stmt) -> None:
-            inner = [one for one in ast.walk(root) if isinstance(one, ast.stmt)]
-            inner = [one for one in inner if scene.scope_of(one) is scene.scope_of(node)]
+            inner = [node for node in ast.walk(root) if isinstance(node, ast.stmt)]
+            inner = [statement for statement in inner if source.scope_of(statement) is source.scope_of(node)]
             past.statements += inner
-            past.bindings += [one for one in inner if _binds(one, name)]
+            past.bindings += [statement for statement in inner if _binds(statement, name)]
 
-        for depth, statement in enumerate(scene.around(node)):
+        for depth, statement in enumerate(source.around(node)):
             if depth and _binds(statement, name):
                 past.bindings.append(statement)
                 return past
             if depth and isinstance(statement, Loop):
                 pass_over(statement)
-            block = scene.block_of(statement)
+            block = source.block_of(statement)
             for earlier in block[: block.index(statement)][::-1]:
                 if _binds(earlier, name) and not isinstance(earlier, ast.For):
                     past.bindings.append(earlier)
@@ -68,13 +67,13 @@ class Lifetimes:
 
     def between(self, first: ast.AST, last: ast.AST) -> list[ast.stmt]:
         """By their lines."""
-        scene = self._scene
-        start, end = scene.around(first)[0].lineno, scene.around(last)[0].lineno
-        statements = (one for one in ast.walk(scene.scope_of(last)) if isinstance(one, ast.stmt))
-        return [one for one in statements if start < one.lineno < end]
+        source = self._source
+        start, end = source.around(first)[0].lineno, source.around(last)[0].lineno
+        statements = (node for node in ast.walk(source.scope_of(last)) if isinstance(node, ast.stmt))
+        return [statement for statement in statements if start < statement.lineno < end]
 
     def _reads(self, root: ast.AST, name: str) -> list[ast.expr]:
-        users = ((place, self._scene.source.parent(place)) for place in reads(root, name))
+        users = ((place, self._source.parent(place)) for place in reads(root, name))
         return [
             place for place, user in users if getattr(user, "attr", "") not in _NOT_THE_VALUES and not _is_length(user)
         ]
@@ -83,7 +82,7 @@ class Lifetimes:
         """Of two parts of one statement: in `x + f(x)` the first `x` is added only after the call."""
         if (place.lineno, place.col_offset) > (getattr(node, "lineno", 0), getattr(node, "col_offset", 0)):
             return True
-        for outer in self._scene.source.ancestors(place):
+        for outer in self._source.ancestors(place):
             if contains(outer, node):
                 return True
             if isinstance(outer, (ast.Call, ast.BinOp)) and place not in shared_with(outer):
@@ -116,8 +115,10 @@ class Lifetimes:
         """An attribute, a global, or a variable that a closure reads."""
         if "." in name or (isinstance(scope, FUNCTIONS) and not _is_own(name, scope)):
             return True
-        closures = (one for one in ast.walk(scope) if isinstance(one, (*FUNCTIONS, ast.Lambda)) and one is not scope)
-        return any(self._reads(one, name) and not _is_own(name, one) for one in closures)
+        closures = (
+            node for node in ast.walk(scope) if isinstance(node, (*FUNCTIONS, ast.Lambda)) and node is not scope
+        )
+        return any(self._reads(closure, name) and not _is_own(name, closure) for closure in closures)
 
 
 def _binds(statement: ast.stmt, name: str) -> bool:
@@ -126,14 +127,16 @@ def _binds(statement: ast.stmt, name: str) -> bool:
         return name in assigned(statement.target)
     if isinstance(statement, ast.With):
         return any(name in assigned(item) for item in statement.items)
-    return not isinstance(statement, ast.AugAssign) and any(name in assigned(one) for one in targets_of(statement))
+    return not isinstance(statement, ast.AugAssign) and any(
+        name in assigned(target) for target in targets_of(statement)
+    )
 
 
 def _is_own(name: str, function: ast.AST) -> bool:
     nodes = list(ast.walk(function))
-    if any(isinstance(one, (ast.Global, ast.Nonlocal)) and name in one.names for one in nodes):
+    if any(isinstance(node, (ast.Global, ast.Nonlocal)) and name in node.names for node in nodes):
         return False
-    return name in assigned(function) or any(isinstance(one, ast.arg) and one.arg == name for one in nodes)
+    return name in assigned(function) or any(isinstance(node, ast.arg) and node.arg == name for node in nodes)
 
 
 def _is_length(node: ast.AST | None) -> bool:

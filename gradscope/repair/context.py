@@ -19,7 +19,6 @@ from gradscope.repair.edits import UnchangedUntil
 from gradscope.source.files import FUNCTIONS, called_name
 from gradscope.source.syntax import contains
 
-Loop = ast.For | ast.While
 _CALLED = ("forward", "__call__")
 
 
@@ -76,40 +75,11 @@ class RepairContext:
     def statements_on(self, stacks: Iterable[StackId | None]) -> set[ast.stmt]:
         return set(self.statements({span for stack in set(stacks) for span in self.evidence.stack(stack).frames}))
 
-    def file_of(self, node: ast.AST) -> str:
-        module = list(self.source.ancestors(node))[-1]
-        return next(file for file in self.source.files() if self.source.tree(file) is module)
-
-    def module_of(self, node: ast.AST) -> ast.Module:
-        return self.source.tree(self.file_of(node))
-
-    def scope_of(self, node: ast.AST) -> ast.AST:
-        """The function in which a node runs, or its module."""
-        outer = self.source.ancestors(self.source.parent(node))
-        return next(one for one in outer if isinstance(one, (*FUNCTIONS, ast.Module)))
-
-    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
-        parent = self.source.parent(statement)
-        blocks = (getattr(parent, field, []) for field in ("body", "orelse", "finalbody"))
-        return next(block for block in blocks if statement in block)
-
-    def following(self, statement: ast.stmt) -> list[ast.stmt]:
-        block = self.block_of(statement)
-        return block[block.index(statement) + 1 :]
-
-    def around(self, node: ast.AST) -> list[ast.stmt]:
-        """A node's statement and those that hold it within its function, innermost first."""
-        outer = self.source.within_function(self.source.enclosing(node, ast.stmt))
-        return [one for one in outer if isinstance(one, ast.stmt) and not isinstance(one, ast.ClassDef)]
-
-    def loops_around(self, node: ast.AST) -> list[Loop]:
-        return [one for one in self.around(node) if isinstance(one, Loop) and one is not node]
-
     def siblings(self, first: Iterable[Span], second: Iterable[Span]) -> Siblings | None:
         """Where two call stacks part."""
-        for one, other in zip(self.statements(first), self.statements(second), strict=False):
-            for lifted in self.around(one) if one is not other else ():
-                block = self.block_of(lifted)
+        for statement, other in zip(self.statements(first), self.statements(second), strict=False):
+            for lifted in self.source.around(statement) if statement is not other else ():
+                block = self.source.block_of(lifted)
                 if match := next((each for each in block if contains(each, other)), None):
                     return Siblings(block, lifted, match) if match is not lifted else None
         return None
@@ -117,11 +87,13 @@ class RepairContext:
     def end_of_update(self, statement: ast.stmt) -> ast.stmt:
         """The last statement of its block, from this one on, that backpropagates or steps."""
         busy = self.backward_statements | self.step_statements
-        later = [one for one in self.following(statement) if self.holds(one, busy) or self._calls_step(one)]
+        later = [
+            other for other in self.source.following(statement) if self.holds(other, busy) or self._calls_step(other)
+        ]
         return [statement, *later][-1]
 
     def holds(self, root: ast.AST, statements: set[ast.stmt]) -> bool:
-        return any(one in statements for one in ast.walk(root))
+        return any(node in statements for node in ast.walk(root))
 
     def is_exclusive(self, root: ast.AST) -> bool:
         """Whether no graph that a backward call rightly needs is built, or backpropagated, under this code."""
@@ -130,13 +102,17 @@ class RepairContext:
     def returns_of(self, call: ast.Call) -> list[ast.expr]:
         """What a call may return from the user's code, going by names: a function's, or an instance's `forward`."""
         name = called_name(call)
-        makers = (one for one in self.nodes if isinstance(one, ast.Assign) and name in map(called_name, one.targets))
-        classes = {called_name(one.value) for one in makers}
-        functions = [one for one in self.nodes if isinstance(one, FUNCTIONS) and one.name == name]
-        for owner in (one for one in self.nodes if isinstance(one, ast.ClassDef) and one.name in classes):
-            functions += [one for one in owner.body if isinstance(one, FUNCTIONS) and one.name in _CALLED]
-        returns = (one for function in functions for one in ast.walk(function) if isinstance(one, ast.Return))
-        return [one.value for one in returns if one.value is not None]
+        makers = (
+            node for node in self.nodes if isinstance(node, ast.Assign) and name in map(called_name, node.targets)
+        )
+        classes = {called_name(maker.value) for maker in makers}
+        functions = [node for node in self.nodes if isinstance(node, FUNCTIONS) and node.name == name]
+        for owner in (node for node in self.nodes if isinstance(node, ast.ClassDef) and node.name in classes):
+            functions += [
+                statement for statement in owner.body if isinstance(statement, FUNCTIONS) and statement.name in _CALLED
+            ]
+        returns = (node for function in functions for node in ast.walk(function) if isinstance(node, ast.Return))
+        return [returned.value for returned in returns if returned.value is not None]
 
     def is_made_under(self, depth: int) -> bool:
         """Whether the written tensor was made within the call that this frame of the write is making."""
@@ -167,7 +143,11 @@ class RepairContext:
         overwrites += [hidden.overwrite for hidden in self.record.hidden_writes]
         frames = self.frames("written")
         return next(
-            (one for one in overwrites if one and one.write and self.evidence.stack(one.write.stack).frames == frames),
+            (
+                overwrite
+                for overwrite in overwrites
+                if overwrite and overwrite.write and self.evidence.stack(overwrite.write.stack).frames == frames
+            ),
             None,
         )
 
