@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradscope.record.graph import Graph, ParameterId
+from gradscope.record.keys import FindingKey, finding_key
 from gradscope.record.model import Record
 from gradscope.record.places import Span
 from gradscope.remedies import Remedy
@@ -17,6 +18,7 @@ CODES = (
 )  # fmt: skip
 
 Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 Role = Literal[
     "made", "stored", "entered", "freed", "needed", "saved", "written", "cut", "switched", "used", "born",
     "backward", "cleared", "stepped", "optimizer", "taken",
@@ -91,10 +93,27 @@ class Finding:
     excerpt: GraphExcerpt | None = None
     record: int = 0  # an index into `Report.records`, for `excerpt` and `parameters`
     ranks: tuple[int, ...] = ()  # that showed it, in a run of several processes
+    chances: int = 0  # how often it could have been seen; 0 if that is not known
+    unit: str = "iteration"  # of `count` and `chances`
+
+    def key(self, record: Record) -> FindingKey:
+        """What identifies it on other ranks and in other runs. `record` is the one that it was found in."""
+        return finding_key(record, self.code, self.cause.span if self.cause else None, self.names)
 
     @property
     def help(self) -> str:
         return self.remedy if isinstance(self.remedy, str) else self.remedy.help
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    """A suspicion that was not reported, and why."""
+
+    code: str
+    suspected: str
+    reason: str
+    span: Span | None = None
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,6 +123,12 @@ class Report:
     silenced: int = 0
     exit_status: int | None = None  # None when the run has not ended, or was killed
     ineffective: tuple[str, ...] = ()  # comments and settings that can have no effect
+    dismissed: tuple[Dismissal, ...] = ()
+    checked: tuple[str, ...] = ()  # the topics of the rules that had something to check
+    unchecked: tuple[str, ...] = ()  # those that the run was too short for, or its record too incomplete
+
+    def key_of(self, finding: Finding) -> FindingKey:
+        return finding.key(self.records[finding.record])
 
     @property
     def iterations(self) -> int:

@@ -1,106 +1,147 @@
-"""Record in, findings out."""
+"""Turns the records of a run into a report: explains its exceptions, then detects, judges and describes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from msgspec import structs
 
 from gradscope.diagnose.evidence import Evidence
-from gradscope.diagnose.rules import (
-    autograd_error,
-    backward_seed,
-    checkpoint,
-    custom_function,
-    double_backward,
-    grad_aliasing,
-    grad_lifecycle,
-    graph_cut,
-    graph_growth,
-    illegal_inplace,
-    modified_inplace,
-    needs_detach,
-    nonfinite,
-    not_optimized,
-    stale_graph,
-    unused_input,
-    unused_parameter,
-)
-from gradscope.findings import Finding, Report
+from gradscope.diagnose.judge import Described, Judge
+from gradscope.diagnose.registry import CRASH_RULES, SILENT_RULES
+from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
+from gradscope.findings import SEVERITIES, Dismissal, Finding, Report
 from gradscope.record.facts import Failure
+from gradscope.record.keys import FindingKey
 from gradscope.record.model import Record
-
-# The first rule that knows a failure explains it.
-_CRASH_RULES: tuple[Callable[[Evidence, Failure], Finding | None], ...] = (
-    double_backward.explain, stale_graph.explain, checkpoint.explain, modified_inplace.explain, nonfinite.explain,
-    custom_function.explain, backward_seed.explain, graph_cut.explain, unused_input.explain, illegal_inplace.explain,
-    needs_detach.explain, unused_parameter.explain, not_optimized.explain, autograd_error.explain,
-)  # fmt: skip
-# A fault often shows in several ways. The earlier rule is nearer its root, and keeps the parameters that it names.
-_SILENT_RULES: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
-    nonfinite.find, checkpoint.find, stale_graph.find, graph_growth.find, modified_inplace.find, grad_aliasing.find,
-    not_optimized.find, graph_cut.find, unused_parameter.find, grad_lifecycle.find,
-)  # fmt: skip
-_RESTS_ON_ABSENCE = {"not-optimized", "unused-parameter", "graph-cut", "grad-lifecycle", "graph-growth"}
-_ITERATIONS_FOR_ABSENCE = 3
-_SEVERITIES = ("error", "warning", "note")
 
 
 def diagnose(records: Sequence[Record], exit_status: int | None) -> Report:
     """One report for all the processes of a run. A finding that several of them share is given once."""
-    records = [record for record in records if record.nodes or record.failures or record.internal_errors] or records[:1]
-    merged: dict[object, Finding] = {}
-    checked = []
-    for index, record in enumerate(records):
-        findings, faults = _findings_of(record, ended_well=exit_status == 0)
-        checked.append(structs.replace(record, internal_errors=[*record.internal_errors, *faults[:1]]))
-        rank = index if record.process.rank is None else record.process.rank
-        for finding in findings:
-            key = finding.code, (finding.cause.file, finding.cause.line) if finding.cause else finding.title
-            first = merged.setdefault(key, replace(finding, record=index))
-            if len(records) > 1:
-                merged[key] = replace(first, ranks=tuple(sorted({*first.ranks, rank})))
-    ordered = sorted(merged.values(), key=lambda finding: (not finding.fatal, _SEVERITIES.index(finding.severity)))
-    return Report(tuple(checked), tuple(ordered), exit_status=exit_status)
+    active = [record for record in records if record.nodes or record.failures or record.internal_errors]
+    return _Diagnosis(active or records[:1], exit_status).report()
 
 
-def _findings_of(record: Record, ended_well: bool) -> tuple[list[Finding], list[str]]:
-    evidence = Evidence(record)
-    faults: list[str] = []
-    crashes, silent = [], []
-    for failure in sorted(record.failures, key=lambda one: not one.fatal):
-        explanations = (_attempt(faults, lambda r=rule, f=failure: [r(evidence, f)]) for rule in _CRASH_RULES)
-        if finding := next((found[0] for found in explanations if found), None):
-            crashes.append(_as_it_ended(finding, failure))
-    fatal = [finding for finding in crashes if finding.fatal]
-    for find in _SILENT_RULES:
-        silent += _attempt(faults, lambda f=find: f(evidence))
-    if not ended_well and record.iterations < _ITERATIONS_FOR_ABSENCE:
-        silent = [finding for finding in silent if finding.code not in _RESTS_ON_ABSENCE]
-    if any(finding.code in ("stale-graph", "needs-detach") for finding in fatal):
-        silent = [finding for finding in silent if finding.code not in ("graph-growth", "stale-graph")]
-    blamed = {(finding.cause.file, finding.cause.line) for finding in fatal if finding.cause}
-    silent = [one for one in silent if one.cause is None or (one.cause.file, one.cause.line) not in blamed]
-    kept = list(fatal)
-    for finding in silent:
-        claimed = {one for old in kept if old.severity != "note" and old.code != finding.code for one in old.parameters}
-        if not finding.parameters or not claimed.issuperset(finding.parameters):
-            kept.append(finding)
-    return kept + [finding for finding in crashes if not finding.fatal], faults
+class _Diagnosis:
+    def __init__(self, records: Sequence[Record], exit_status: int | None) -> None:
+        self._records = list(records)
+        self._exit_status = exit_status
+        self._evidences = [Evidence(record) for record in records]
+        self._judge = Judge(self._evidences, ended_well=exit_status == 0)
+        self._rule_errors: dict[int, str] = {}  # the first, by record
+        self._topics: dict[str, bool] = {}  # whether every rule that applies could check it
 
+    def report(self) -> Report:
+        crashes = [Described(finding) for finding in self._crashes()]
+        verdicts = [verdict for rule in SILENT_RULES for verdict in self._judge.weigh(rule, self._detect(rule))]
+        findings, symptoms = self._judge.settle(
+            [
+                *(crash for crash in crashes if crash.finding.fatal),
+                *self._describe(verdicts),
+                *(crash for crash in crashes if not crash.finding.fatal),
+            ]
+        )
+        dismissed = [verdict for verdict in verdicts if verdict.dismissed] + symptoms
+        for index, error in self._rule_errors.items():
+            record = self._records[index]
+            self._records[index] = structs.replace(record, internal_errors=[*record.internal_errors, error])
+        return Report(
+            tuple(self._records),
+            self._without_repeats(findings),
+            exit_status=self._exit_status,
+            dismissed=tuple(dict.fromkeys(map(self._dismissal, dismissed))),
+            checked=tuple(topic for topic, checked in self._topics.items() if checked),
+            unchecked=tuple(topic for topic, checked in self._topics.items() if not checked),
+        )
 
-def _attempt(faults: list[str], rule: Callable[..., Iterable[Finding | None]]) -> list[Finding]:
-    """A rule that fails must not take the others' findings with it."""
-    try:
-        return [finding for finding in rule() if finding is not None]
-    except Exception as error:
-        faults.append(f"a rule failed with {type(error).__name__}: {error}")
-        return []
+    @contextmanager
+    def _guarded(self, record: int) -> Iterator[None]:
+        """Note a rule's failure and go on, so that it does not take the other rules' findings with it."""
+        try:
+            yield
+        except Exception as error:
+            self._rule_errors.setdefault(record, f"a rule failed with {type(error).__name__}: {error}")
+
+    def _crashes(self) -> Iterator[Finding]:
+        for index, record in enumerate(self._records):
+            for failure in record.failures:
+                if finding := self._explain(index, failure):
+                    yield replace(_as_it_ended(finding, failure), record=index, ranks=self._ranks([index]))
+
+    def _explain(self, record: int, failure: Failure) -> Finding | None:
+        for explain in CRASH_RULES:
+            with self._guarded(record):
+                if finding := explain(self._evidences[record], failure):
+                    return finding
+        return None
+
+    def _detect(self, rule: Rule[Any]) -> list[tuple[int, Suspicion[Any]]]:
+        suspicions = []
+        for index, evidence in enumerate(self._evidences):
+            checked = False
+            with self._guarded(index):
+                if not rule.applies(evidence):
+                    continue
+                suspicions += [(index, suspicion) for suspicion in rule.detect(evidence)]
+                checked = self._judge.blindness(rule, index) is None
+            self._topics[rule.topic] = checked and self._topics.get(rule.topic, True)
+        return suspicions
+
+    def _describe(self, verdicts: list[Verdict[Any]]) -> list[Described]:
+        described = []
+        for verdict in verdicts:
+            if not verdict.dismissed:
+                with self._guarded(verdict.record):
+                    finding = verdict.rule.describe(self._evidences[verdict.record], verdict)
+                    described.append(Described(self._as_judged(finding, verdict), verdict))
+        return described
+
+    def _as_judged(self, finding: Finding, verdict: Verdict[Any]) -> Finding:
+        suspicion, notes = verdict.suspicion, finding.notes
+        if verdict.excuse is not None:
+            notes += (f"this is not a warning, because {verdict.excuse.reason}",)
+        return replace(
+            finding,
+            severity=verdict.severity,
+            notes=notes,
+            count=suspicion.seen,
+            chances=suspicion.chances,
+            unit=verdict.rule.unit,
+            iteration=suspicion.iteration,
+            parameters=tuple(sorted({*verdict.parameters, *suspicion.explains})),
+            record=verdict.record,
+            ranks=self._ranks(verdict.seen_in),
+        )
+
+    def _ranks(self, records: Sequence[int]) -> tuple[int, ...]:
+        if len(self._records) == 1:
+            return ()
+        ranks = set()
+        for index in records:
+            rank = self._records[index].process.rank
+            ranks.add(index if rank is None else rank)
+        return tuple(sorted(ranks))
+
+    def _without_repeats(self, findings: list[Finding]) -> tuple[Finding, ...]:
+        """Order the findings by importance, and keep the first of those that have one key."""
+        kept: dict[FindingKey, Finding] = {}
+        for finding in sorted(findings, key=lambda finding: (not finding.fatal, SEVERITIES.index(finding.severity))):
+            key = finding.key(self._records[finding.record])
+            first = kept.setdefault(key, finding)
+            kept[key] = replace(first, ranks=tuple(sorted({*first.ranks, *finding.ranks})))
+        return tuple(kept.values())
+
+    def _dismissal(self, verdict: Verdict[Any]) -> Dismissal:
+        assert verdict.excuse is not None
+        names = tuple(self._evidences[verdict.record].owners(verdict.parameters))
+        return Dismissal(verdict.code, verdict.rule.suspects, verdict.excuse.reason, verdict.suspicion.span, names)
 
 
 def _as_it_ended(finding: Finding, failure: Failure) -> Finding:
     finding = replace(finding, count=failure.count, iteration=failure.iteration, fatal=failure.fatal)
     if failure.fatal:
         return finding
-    return replace(finding, severity="note", notes=("the script caught this error and went on", *finding.notes))
+    return replace(finding, severity="note", notes=("the script caught this error and continued", *finding.notes))

@@ -5,14 +5,16 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from gradscope.findings import Annotation, GraphExcerpt, Highlight, Role, Site
 from gradscope.record.facts import Name, TensorFacts
 from gradscope.record.graph import Backward, Graph, ParameterId
+from gradscope.record.keys import ParameterKey, parameter_keys
 from gradscope.record.model import Record
 from gradscope.record.places import Span, Stack, StackId
+from gradscope.record.status import ParameterStatus, parameter_statuses
 from gradscope.record.training import History
 from gradscope.source.files import Source, called_name, targets_of
 from gradscope.source.flow import Flow, Step, drops_history, follow, last_word, stores_into
@@ -170,13 +172,21 @@ class Evidence:
         return step.target if step else facts.name or "optimizer"
 
     def is_trained(self, parameter: ParameterId) -> bool:
-        facts = self.record.parameters[parameter]
-        return bool(facts.optimizers) or (facts.updated is not None and (facts.gradients > 0 or facts.differentiated))
+        return self.statuses[parameter].trained
 
     def ran_in_training(self, parameter: ParameterId) -> bool:
-        """A look at a weight after the last backward call does not count."""
-        facts = self.record.parameters[parameter]
-        return facts.used is not None and any(facts.used_order < call.order for call in self.record.calls)
+        return self.statuses[parameter].ran_in_training
+
+    def parameters_where(self, condition: Callable[[ParameterStatus], object]) -> set[ParameterId]:
+        return {index for index, status in enumerate(self.statuses) if condition(status)}
+
+    @cached_property
+    def statuses(self) -> list[ParameterStatus]:
+        return parameter_statuses(self.record)
+
+    @cached_property
+    def parameter_keys(self) -> list[ParameterKey]:
+        return parameter_keys(self.record)
 
     @cached_property
     def histories(self) -> dict[ParameterId, list[History]]:

@@ -12,14 +12,7 @@ from gradscope.record.graph import Backward, ParameterId
 
 def without_gradient(evidence: Evidence) -> set[ParameterId]:
     """Left out are those that move by other means, such as a moving average."""
-    record = evidence.record
-    return {
-        index
-        for index, one in enumerate(record.parameters)
-        if one.trainable
-        and any(record.optimizers[optimizer].steps for optimizer in one.optimizers)
-        and not (one.gradients or one.differentiated or one.exposed or one.moved)
-    }
+    return evidence.parameters_where(lambda status: status.without_gradient)
 
 
 def cuts_before(
