@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterable
 
+from gradscope.ops import Trait, node_name, node_stem, of_node
 from gradscope.record.graph import Graph, Node, ParameterId
 
-_VIEWS = re.compile(
-    "(T|Transpose|Permute|View|UnsafeView|Reshape.*|Expand|Slice|Select|Narrow|Squeeze|Unsqueeze|Split.*|Unbind|Alias"
-    "|AsStrided|Diagonal|Unfold)$"
-)
-
-
-def operation(op: str) -> str:
-    """`Sqrt` for `SqrtBackward0`."""
-    return re.sub(r"Backward\d*$", "", op.rpartition("::")[2])
-
-
-def spoken(op: str) -> str:
-    """`log_softmax` for `LogSoftmaxBackward0`."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", operation(op)).lower()
+operation = node_stem
+spoken = node_name
 
 
 def is_view(node: Node) -> bool:
-    return bool(_VIEWS.match(operation(node.op)))
+    return of_node(node.op).has(Trait.VIEW)
 
 
 def is_scalar(node: Node) -> bool:

@@ -6,14 +6,10 @@ import ast
 from collections.abc import Iterable
 
 from gradscope.diagnose.evidence import Evidence
+from gradscope.ops import SHARES_MEMORY, of_call
 from gradscope.record.places import StackId
 from gradscope.record.training import Event
 from gradscope.source.files import called_name
-
-ALIASING = {
-    "detach", "data", "view", "view_as", "reshape", "flatten", "ravel", "t", "T", "squeeze", "unsqueeze", "cpu", "to",
-    "float", "contiguous", "numpy",
-}  # fmt: skip
 
 
 def keeps_reference(evidence: Evidence, stack: StackId) -> bool:
@@ -23,7 +19,7 @@ def keeps_reference(evidence: Evidence, stack: StackId) -> bool:
     if node is None or evidence.stack(stack).library:
         return not evidence.stack(stack).library.startswith("torch.")
     parent = source.parent(node)
-    while isinstance(parent, ast.Attribute) and parent.attr in ALIASING:
+    while isinstance(parent, ast.Attribute) and of_call(parent.attr).has(SHARES_MEMORY):
         node = call if isinstance(call := source.parent(parent), ast.Call) and call.func is parent else parent
         parent = source.parent(node)
     if isinstance(parent, ast.Call):

@@ -10,17 +10,14 @@ from typing import Literal
 
 from gradscope.record.places import Span
 from gradscope.source.files import FUNCTIONS, Source, called_name, span_of, targets_of
+from gradscope.source.syntax import COLLECTORS, asks_for_form
 
 Barrier = Callable[[ast.AST], bool]
-_COLLECTING = {"append", "appendleft", "extend", "add", "insert", "put", "push", "setdefault", "update"}
-_FORM = {"shape", "dtype", "device", "ndim"}
 _DETACHING = {"detach", "item", "tolist", "numpy", "float", "int", "argmax"}
 
 
 def drops_value(node: ast.AST) -> bool:
-    if isinstance(node, ast.Attribute):
-        return node.attr in _FORM
-    return isinstance(node, ast.Call) and called_name(node) in ("len", "size", "numel", "dim", "print", "range")
+    return asks_for_form(node) or (isinstance(node, ast.Call) and called_name(node) in ("print", "range"))
 
 
 def drops_history(node: ast.AST) -> bool:
@@ -146,7 +143,7 @@ class _Scope:
             method, receiver = value.func.attr, value.func.value
             while isinstance(receiver, ast.Call) and isinstance(receiver.func, ast.Attribute):
                 receiver = receiver.func.value
-            if method in _COLLECTING and any(map(self._carries, value.args)):
+            if method in COLLECTORS and any(map(self._carries, value.args)):
                 self._hold("collect", receiver, statement)
             elif method.endswith("_") and (value is self._origin or any(map(self._carries, value.args))):
                 self._hold("store", receiver, statement)

@@ -5,18 +5,17 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
+from gradscope.ops import SHARES_MEMORY, Trait, of_call, writes_in_place
 from gradscope.source.files import called_name, is_dotted, targets_of
 
 REFERENCES = (ast.Name, ast.Attribute, ast.Subscript)
-VIEW_METHODS = {
-    "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "t", "narrow", "select",
-    "chunk", "split", "unbind", "expand", "expand_as", "diagonal", "detach", "contiguous", "to", "float",
-}  # fmt: skip
-COLLECTORS = ("append", "appendleft", "extend", "insert", "add", "put", "setdefault", "update", "register_buffer")
+COLLECTORS = frozenset(
+    {"append", "appendleft", "extend", "insert", "add", "put", "push", "setdefault", "update", "register_buffer"}
+)
 NAMESPACES = ("torch", "F", "nn.functional", "torch.nn.functional")
-_HANDING_ON = {"get", "items", "values", "numpy", "cpu", "cuda", "type_as", "requires_grad_"}
+_VIEW_ATTRIBUTES = ("T", "mT", "data")
+_HANDING_ON = {"get", "items", "values", "requires_grad_"}
 _WRAPPERS = {"list", "tuple", "dict", "zip", "enumerate", "reversed", "iter", "next", "getattr", "SimpleNamespace"}
-_FLAG_SETTERS = {"requires_grad_", "detach_", "share_memory_"}
 
 text = ast.unparse
 
@@ -72,7 +71,14 @@ def uses_any(statements: Iterable[ast.AST], names: Iterable[str]) -> bool:
 
 def is_in_place_call(node: ast.AST | None) -> bool:
     name = called_name(node) if isinstance(node, ast.Call) else ""
-    return name.endswith("_") and not name.endswith("__") and name not in _FLAG_SETTERS
+    return name.endswith("_") and writes_in_place(name)
+
+
+def asks_for_form(node: ast.AST | None) -> bool:
+    """Whether this is `x.shape`, `x.size`, `len(x)` or the like, which read none of a tensor's values."""
+    if isinstance(node, ast.Attribute):
+        return of_call(node.attr).has(Trait.READS_FORM)
+    return isinstance(node, ast.Call) and (called_name(node) == "len" or asks_for_form(node.func))
 
 
 def chain_of(call: ast.Call) -> tuple[ast.expr, list[ast.Call]]:
@@ -98,9 +104,9 @@ def written_by(statement: ast.stmt) -> ast.expr | None:
 def viewed(node: ast.expr) -> ast.expr:
     """`x` for `x[0].view(-1).T`: the tensor whose memory an expression may share."""
     while True:
-        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data")):
+        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in _VIEW_ATTRIBUTES):
             node = node.value
-        elif called_name(node) in VIEW_METHODS and (inner := receiver(node)) is not None:
+        elif of_call(called_name(node)).has(SHARES_MEMORY) and (inner := receiver(node)) is not None:
             node = node.args[0] if text(inner) in NAMESPACES and isinstance(node, ast.Call) and node.args else inner
         else:
             return node

@@ -28,6 +28,7 @@ from gradscope.remedies.old_graphs import (
 )
 from gradscope.source.files import called_name, span_of
 from gradscope.source.flow import Step, last_word
+from gradscope.torch_errors import FailureKind, classify
 
 BEFORE_THE_LOOP = "before the loop"
 
@@ -53,7 +54,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     node, write = graph.nodes[failure.node], failure.overwrite and failure.overwrite.write
     outlived_step = bool(node.age and write and write.iteration < failure.iteration)
     if not (failure.freed or outlived_step):
-        unseen = "second time" in failure.message and not evidence.span(node.stack)
+        unseen = classify(failure) is FailureKind.GRAPH_FREED and not evidence.span(node.stack)
         return _older_than_the_trace(evidence, failure, graph, failure.node) if unseen else None
     finding = _tell(evidence, failure.backward, graph, failure.node)
     if failure.freed:

@@ -8,15 +8,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from gradscope.ops import Trait, of_node
 from gradscope.record.graph import Graph, Node, ParameterId, Saved, Shape
 from gradscope.record.places import StackId
 
 _LEAF = "AccumulateGrad"
 # Which node of a call stands for it: the one that matches the latest of these, or else one that does not just reshape.
 _TELLING = (re.compile("^(Addmm|Baddbmm|Bmm|Convolution|Mm|Mv)"), re.compile("Attention|Rnn"))
-_RESHAPING = re.compile(
-    "^(Alias|AsStrided|Cat|Clone|Expand|Permute|Reshape|Select|Slice|Squeeze|Stack|TBackward|Transpose|Unsqueeze)|View"
-)
 _MOST_STEPS_OF_ONE_OPERATION = 2  # such as a product and its bias
 
 
@@ -79,7 +77,7 @@ def group_calls(
 @cache
 def _telling(op: str) -> int:
     ranks = [rank for rank, pattern in enumerate(_TELLING, 2) if pattern.search(op)]
-    return max(ranks, default=0 if _RESHAPING.search(op) else 1)
+    return max(ranks, default=0 if of_node(op).has(Trait.VIEW | Trait.REARRANGES) else 1)
 
 
 def _in_order_of_time(nodes: Sequence[Node]) -> list[int]:
