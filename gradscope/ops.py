@@ -79,8 +79,10 @@ TABLE: tuple[Op, ...] = (
         " new new_zeros new_ones new_empty new_full new_empty_strided",
         Trait.COPIES_FORM,
     ),
-    *_each("data_ptr untyped_storage __hash__ __dir__ _is_view _has_compatible_shallow_copy_type", Trait.INSPECTS),
-    *_each("requires_grad_ detach_ share_memory_", Trait.SETS_FLAG),
+    *_each(
+        "data_ptr untyped_storage __hash__ __dir__ has_names _is_view _has_compatible_shallow_copy_type", Trait.INSPECTS
+    ),
+    *_each("requires_grad_ detach_ share_memory_ rename_", Trait.SETS_FLAG),
     *_each("copy fill zero uniform random", Trait.REFILLS),
     *_each("detach data Variable", Trait.DETACHES | Trait.SAVES_NOTHING),
     *_each("tensor new_tensor as_tensor asarray", Trait.COPIES_VALUES),
