@@ -8,10 +8,13 @@ from itertools import pairwise
 
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import AliasRisk
+from gradscope.source.calls import argument_for, parameters_of
 from gradscope.source.files import FUNCTIONS, called_name, is_dotted, targets_of
 from gradscope.source.flow import last_word
 from gradscope.source.lifetimes import Lifetimes
-from gradscope.source.syntax import COLLECTORS, assigned, contains, elements, keyword, shared_with, text
+from gradscope.source.syntax import COLLECTORS, assigned, contains, elements, shared_with, text
+
+_OPERATIONS = ("torch", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special", "torch.autograd")
 
 
 def risk_of_rebinding(context: RepairContext, target: ast.expr, write: ast.AST) -> AliasRisk:
@@ -43,22 +46,25 @@ class _Search:
             return AliasRisk.NOBODY
         self._seen.add((value, write))
         found = [self._of_variable(shared, place, write) for shared in shared_with(value) if is_dotted(shared)]
-        if any(isinstance(shared, ast.Call) and self._may_return_held(shared) for shared in shared_with(value)):
-            found.append(AliasRisk.UNKNOWN)
+        found += [self._of_result(call, place, write) for call in shared_with(value) if isinstance(call, ast.Call)]
         return max(found, default=AliasRisk.NOBODY)
 
-    def _may_return_held(self, call: ast.Call) -> bool:
-        """Whether the user's function may return a tensor that it was given, or that it keeps."""
-        returned = (
-            shared for value in self._context.returns_of(call) for shared in shared_with(value) if is_dotted(shared)
-        )
-        for variable in returned:
-            past = self._lifetimes.past(text(variable), variable)
-            stores = (pair for statement in past.statements for pair in _stores(statement))
-            is_kept = any(text(variable) in map(text, shared_with(value)) for _, value in stores)
-            if past.from_outside or is_kept or not isinstance(variable, ast.Name):
-                return True
-        return False
+    def _of_result(self, call: ast.Call, place: ast.AST, write: ast.AST) -> AliasRisk:
+        """The user's function may return a tensor that it was given, or that it keeps."""
+        risk = AliasRisk.NOBODY
+        returned = [shared for value in self._context.calls.returns_of(call) for shared in shared_with(value)]
+        for variable in filter(is_dotted, returned):
+            name, function = text(variable), self._context.source.scope_of(variable)
+            past = self._lifetimes.past(name, variable)
+            stored = (value for statement in past.statements for _, value in _stores(statement))
+            if not isinstance(variable, ast.Name) or any(name in map(text, shared_with(value)) for value in stored):
+                return AliasRisk.UNKNOWN
+            if past.from_outside:
+                argument = argument_for(call, function, name) if isinstance(function, FUNCTIONS) else None
+                if argument is None or self.among(argument, place, write) > AliasRisk.UNSEEN_CALLERS:
+                    return AliasRisk.UNKNOWN
+                risk = AliasRisk.UNSEEN_CALLERS
+        return risk
 
     def _of_variable(self, variable: ast.expr, place: ast.AST, write: ast.AST) -> AliasRisk:
         name = text(variable)
@@ -69,7 +75,7 @@ class _Search:
         if self._is_handed_on(name, since, write):
             return AliasRisk.OTHERS
         found = [self._of_binding(name, binding, write) for binding in past.bindings]
-        if any(_is_given_to_class(name, statement) for statement in since):
+        if any(self._is_given_to_object(name, statement) for statement in since):
             found.append(AliasRisk.UNKNOWN)
         if past.from_outside:
             found.append(self._from_outside(name, write))
@@ -90,10 +96,10 @@ class _Search:
 
     def _from_outside(self, name: str, write: ast.AST) -> AliasRisk:
         function = self._context.source.scope_of(write)
-        if isinstance(function, FUNCTIONS) and name in _parameters(function):
-            arguments = ((_argument(call, function, name), call) for call in self._callers(function))
+        if isinstance(function, FUNCTIONS) and name in parameters_of(function):
+            arguments = ((argument_for(call, function, name), call) for call in self._callers(function))
             found = [self.among(argument, call, call) for argument, call in arguments if argument is not None]
-            return max([AliasRisk.UNKNOWN, *found])  # there may be callers that the source does not show
+            return max([AliasRisk.UNSEEN_CALLERS, *found])
         if isinstance(function, ast.Module) and "." not in name:
             return AliasRisk.NOBODY  # it is unbound on this path
         return AliasRisk.OTHERS if self._is_shared_elsewhere(name, write) else AliasRisk.UNKNOWN
@@ -111,10 +117,19 @@ class _Search:
                 and is_direct
             ):
                 yield outer
-        if function.name != "forward":
-            yield from (
-                node for node in context.nodes if isinstance(node, ast.Call) and called_name(node) == function.name
-            )
+        yield from context.calls.callers(function)
+
+    def _is_given_to_object(self, name: str, statement: ast.stmt) -> bool:
+        """To one of the user's classes, or to something imported that is no tensor operation: either may keep it."""
+        calls = self._context.calls
+        for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
+            arguments = (*call.args, *(passed.value for passed in call.keywords))
+            if any(name in map(text, shared_with(argument)) for argument in arguments):
+                module = calls.imported_name(call.func).rpartition(".")[0]
+                is_foreign = bool(module) and module not in _OPERATIONS and not calls.callees(call)
+                if is_foreign or calls.is_class(called_name(call)):
+                    return True
+        return False
 
     def _is_handed_on(self, name: str, statements: Sequence[ast.stmt], write: ast.AST) -> bool:
         """Whether one of the statements gives the tensor a second holder that outlasts the write."""
@@ -150,12 +165,12 @@ class _Search:
             return is_dotted(node) and last_word(text(node)) == word and ("." in text(node)) == ("." in name)
 
         for statement in (
-            inner for inner in context.nodes if isinstance(inner, ast.stmt) and not contains(inner, write)
+            inner for inner in context.calls.nodes if isinstance(inner, ast.stmt) and not contains(inner, write)
         ):
             for holder, value in _stores(statement):
                 sources, scope = list(filter(is_dotted, shared_with(value))), context.source.scope_of(statement)
                 if is_it(holder):
-                    given = _parameters(scope) if isinstance(scope, FUNCTIONS) else []
+                    given = parameters_of(scope) if isinstance(scope, FUNCTIONS) else []
                     if any(
                         not is_it(shared) and (not isinstance(shared, ast.Name) or shared.id in given)
                         for shared in sources
@@ -185,26 +200,5 @@ def _stores(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
                 yield target, value
 
 
-def _is_given_to_class(name: str, statement: ast.stmt) -> bool:
-    calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call) and called_name(node)[:1].isupper())
-    arguments = (
-        argument for call in calls for argument in (*call.args, *(argument.value for argument in call.keywords))
-    )
-    return any(name in map(text, shared_with(argument)) for argument in arguments)
-
-
 def _is_local(holder: ast.expr, store: ast.stmt, scope: ast.AST) -> bool:
     return isinstance(store, ast.Assign) and isinstance(holder, ast.Name) and not isinstance(scope, ast.Module)
-
-
-def _parameters(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
-    return [argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)]
-
-
-def _argument(call: ast.Call, function: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> ast.expr | None:
-    names = [
-        argument.arg
-        for argument in (*function.args.posonlyargs, *function.args.args)
-        if argument.arg not in ("self", "cls")
-    ]
-    return keyword(call, name) or dict(zip(names, call.args, strict=False)).get(name)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 from gradscope.findings import Finding
 from gradscope.quantities import counted
+from gradscope.record.keys import FindingKey
 from gradscope.render.console import open_console, write_lines
 from gradscope.render.sources import Sources
 from gradscope.render.terminal import finding_lines
 from gradscope.render.wording import printable
-from gradscope.repair.checks import identity
+from gradscope.repair.pruning import Patch, without_needless
 from gradscope.repair.search import Search
 from gradscope.repair.workspace import Workspace, shown
 from gradscope.report.settings import Settings
-from gradscope.trial.result import Trial
+from gradscope.trial.result import Overlay, Trial
 from gradscope.trial.runner import NOTICE, trial_runner
 
 _MOST_REPAIRS = 20
@@ -27,39 +29,50 @@ def fix_program(command: tuple[str, ...], settings: Settings, limit: int, apply:
         trial = runner.run({}, limit)
         if not trial.alarms:
             return _nothing_to_repair(trial)
-        trial = _repair_in_turn(Search(runner.run, workspace, _say), trial)
-    sys.stdout.buffer.write(workspace.diff(trial.overlay))
+        trial = repair_all(runner.run, workspace, trial)
+    overlay = workspace.changed(trial.overlay)
+    sys.stdout.buffer.write(workspace.diff(overlay))
     sys.stdout.flush()
-    files = ", ".join(map(shown, sorted(trial.overlay)))
-    if trial.overlay and apply:
-        workspace.apply(trial.overlay)
+    files = ", ".join(map(shown, sorted(overlay)))
+    if overlay and apply:
+        workspace.apply(overlay)
         _say(f"gradscope: patched {files}.")
-    elif trial.overlay:
+    elif overlay:
         _say(f"gradscope: nothing was changed. Add --apply to patch {files}.")
     if trial.alarms:
-        ending = "." if trial.overlay else ", and nothing was changed."
+        ending = "." if overlay else ", and nothing was changed."
         _say(f"gradscope: {counted(len(trial.alarms), 'finding')} left to repair by hand{ending}")
     return int(bool(trial.alarms))
 
 
-def _repair_in_turn(search: Search, trial: Trial) -> Trial:
-    """Returns the run that has every proved patch in place."""
-    given_up: set[tuple[str, ...]] = set()
+def repair_all(run: Callable[[Overlay, int], Trial], workspace: Workspace, trial: Trial) -> Trial:
+    """Takes the findings in turn, and returns the trial that has every patch in place."""
+    search = Search(run, workspace, _say)
+    patches: list[Patch] = []
+    given_up: set[FindingKey] = set()
     for _ in range(_MOST_REPAIRS):
-        finding = next((other for other in trial.alarms if identity(other, trial) not in given_up), None)
+        finding = next((alarm for alarm in trial.alarms if trial.report.key_of(alarm) not in given_up), None)
         if finding is None:
             break
         _show(finding, trial)
         if repair := search.repair(finding, trial):
-            _say(f"proved: {'; then '.join(repair.summaries)}")
+            _say(f"checked: {'; then '.join(patch.summary for patch in repair.patches)}")
             for check in repair.checks:
                 _say(f"  - {check}")
+            patches += repair.patches
             trial = repair.trial
         else:
-            reason = "no candidate passed its trial" if search.trials else "there is no mechanical repair for this code"
-            _say(f"no patch: {reason}. The help above says what to change.")
-            given_up.add(identity(finding, trial))
-    return trial
+            _say(f"no patch: {_why_no_patch(search)}. The help above says what to change.")
+            given_up.add(trial.report.key_of(finding))
+    return without_needless(run, patches, trial, _say)
+
+
+def _why_no_patch(search: Search) -> str:
+    if search.trials:
+        return "no candidate passed its trial"
+    if search.withheld:
+        return "no candidate could be checked"
+    return "there is no mechanical repair for this code"
 
 
 def _nothing_to_repair(trial: Trial) -> int:

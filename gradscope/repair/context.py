@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,11 +16,12 @@ from gradscope.record.model import Record
 from gradscope.record.places import Span, StackId
 from gradscope.remedies import Remedy
 from gradscope.remedies.old_graphs import OldGraph, OldGraphRemedy
-from gradscope.repair.edits import UnchangedUntil
-from gradscope.source.files import FUNCTIONS, called_name
-from gradscope.source.syntax import contains
-
-_CALLED = ("forward", "__call__")
+from gradscope.repair.edits import Edit, UnchangedUntil, removed
+from gradscope.source.calls import Calls, parameters_of
+from gradscope.source.files import FUNCTIONS
+from gradscope.source.lifetimes import Lifetimes
+from gradscope.source.readers import Readers
+from gradscope.source.syntax import assigned, binds_globally, contains, reads
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class Siblings:
 
 
 class RepairContext:
-    def __init__(self, finding: Finding, record: Record, is_whole: bool) -> None:
+    """What a rule gets. `node` and `statement` are the syntax at the finding's cause."""
+
+    def __init__(self, finding: Finding, record: Record) -> None:
         self.finding = finding
         remedy = finding.remedy
         self.name = remedy.name if isinstance(remedy, Remedy) else ""  # of what the remedy changes
@@ -48,9 +52,10 @@ class RepairContext:
         old = remedy.old if isinstance(remedy, OldGraphRemedy) else None
         self._old = old or OldGraph(Graph([], ()), frozenset())
         self.record = record
-        self.is_whole = is_whole  # the run was not cut short, so a trial may well reach the program's last line
         self.evidence = Evidence(record)
         self.source = self.evidence.source
+        self.calls = Calls(self.source)
+        self.readers = Readers(self.source)
         self.node = self.source.node_at(finding.cause.span if finding.cause else None)
         self.statement = self.source.enclosing(self.node, ast.stmt)
 
@@ -99,20 +104,38 @@ class RepairContext:
         """Whether no graph that a backward call rightly needs is built, or backpropagated, under this code."""
         return not self.holds(root, self.live_statements | self.backward_statements)
 
-    def returns_of(self, call: ast.Call) -> list[ast.expr]:
-        """What a call may return from the user's code, going by names: a function's, or an instance's `forward`."""
-        name = called_name(call)
-        makers = (
-            node for node in self.nodes if isinstance(node, ast.Assign) and name in map(called_name, node.targets)
-        )
-        classes = {called_name(maker.value) for maker in makers}
-        functions = [node for node in self.nodes if isinstance(node, FUNCTIONS) and node.name == name]
-        for owner in (node for node in self.nodes if isinstance(node, ast.ClassDef) and node.name in classes):
-            functions += [
-                statement for statement in owner.body if isinstance(statement, FUNCTIONS) and statement.name in _CALLED
-            ]
-        returns = (node for function in functions for node in ast.walk(function) if isinstance(node, ast.Return))
-        return [returned.value for returned in returns if returned.value is not None]
+    def origins(self, value: ast.expr, steps: int = 4) -> Iterator[ast.expr]:
+        """The expression, and those that it may have been assigned, defaulted or returned from."""
+        yield value
+        if not steps:
+            return
+        earlier: list[ast.expr] = []
+        if isinstance(value, ast.Name):
+            past = Lifetimes(self.source).past(value.id, value)
+            earlier += [binding.value for binding in past.bindings if isinstance(binding, ast.Assign)]
+            if past.from_outside:
+                earlier += self._given_outside(value)
+        elif isinstance(value, ast.Call):
+            earlier += self.calls.returns_of(value)
+        for origin in earlier:
+            yield from self.origins(origin, steps - 1)
+
+    def unused_name(self, wanted: str, near: ast.AST) -> str:
+        """A name for a new variable, which nothing in that file has."""
+        taken = {node.id for node in ast.walk(self.source.module_of(near)) if isinstance(node, ast.Name)}
+        numbered = (f"{wanted}_{number}" for number in itertools.count(2))
+        return next(name for name in itertools.chain([wanted], numbered) if name not in taken)
+
+    def without_import(self, decorator: ast.expr) -> list[Edit]:
+        """Removes the import that only this decorator needs."""
+        module = self.source.module_of(decorator)
+        name = ast.unparse(decorator).partition("(")[0].partition(".")[0]
+        if len(reads(module, name)) > 1:
+            return []
+        imports = [node for node in module.body if isinstance(node, (ast.Import, ast.ImportFrom))]
+        return [
+            removed(node) for node in imports if len(node.names) == 1 and binds_globally(ast.Module([node], []), name)
+        ]
 
     def is_made_under(self, depth: int) -> bool:
         """Whether the written tensor was made within the call that this frame of the write is making."""
@@ -132,10 +155,6 @@ class RepairContext:
     @property
     def survivors(self) -> set[int]:
         return set(self._old.nodes)
-
-    @cached_property
-    def nodes(self) -> list[ast.AST]:
-        return [node for file in self.source.files() for node in ast.walk(self.source.tree(file))]
 
     @cached_property
     def overwrite(self) -> Overwrite | None:
@@ -169,6 +188,17 @@ class RepairContext:
             graphs = filter(None, map(self.evidence.graph, [*self.evidence.kept_calls, *self.record.backwards]))
             nodes = [node for graph in graphs for node in graph.nodes]
         return self.statements_on(node.stack for node in nodes if node.parameter is None)
+
+    def _given_outside(self, variable: ast.Name) -> list[ast.expr]:
+        """The default of a parameter, or the value of a global."""
+        function = self.source.scope_of(variable)
+        if isinstance(function, FUNCTIONS) and variable.id in parameters_of(function):
+            defaults = zip(reversed(function.args.args), reversed(function.args.defaults), strict=False)
+            return [default for parameter, default in defaults if parameter.arg == variable.id]
+        bindings = (
+            statement for statement in self.source.module_of(variable).body if isinstance(statement, ast.Assign)
+        )
+        return [binding.value for binding in bindings if assigned(binding) == [variable.id]]
 
     def _calls_step(self, statement: ast.stmt) -> bool:
         """A crash can come before the first step, which the record then lacks."""

@@ -58,14 +58,16 @@ class UnchangedUntil:
 
 SAME_TRAINING = UnchangedUntil(ALWAYS, ALWAYS)
 SAME_FIRST_LOSS = UnchangedUntil(1, 0)
+NEW_LOSSES = UnchangedUntil(0, 0)  # for a patch that is meant to change even the first loss
 
 
 class AliasRisk(IntEnum):
     """Who would miss a write in place, by the source, if a patch made it go to another tensor."""
 
     NOBODY = 0
-    UNKNOWN = 1
-    OTHERS = 2
+    UNSEEN_CALLERS = 1  # it is an argument, and none of the callers that the source shows would
+    UNKNOWN = 2
+    OTHERS = 3
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from gradscope.trial.result import Overlay, Trial
 _COPYING = "torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)"
 
 
-def patches_for(finding: Finding, trial: Trial, workspace: Workspace) -> Iterator[tuple[Candidate, Overlay]]:
-    context = RepairContext(finding, trial.report.records[finding.record], not trial.reached_limit)
+def patches_for(context: RepairContext, trial: Trial, workspace: Workspace) -> Iterator[tuple[Candidate, Overlay]]:
     seen = [trial.overlay]
     for candidate in candidates(context):
         overlay = _edited(context, candidate.edits, trial, workspace)
@@ -30,7 +29,7 @@ def patches_for(finding: Finding, trial: Trial, workspace: Workspace) -> Iterato
 
 def keeping_writes(finding: Finding, trial: Trial, workspace: Workspace) -> Overlay | None:
     """The program with all its writes, and a copy of whatever backward saves: what it was written to compute."""
-    context = RepairContext(finding, trial.report.records[finding.record], not trial.reached_limit)
+    context = RepairContext(finding, trial.report.records[finding.record])
     statements = context.statements(context.frames("saved"))
     if not statements:
         return None

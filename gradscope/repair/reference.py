@@ -35,21 +35,21 @@ class Reference:
     def check(self, alias_risk: AliasRisk, after: Trial) -> Check:
         first = self._first
         if first is None or not first.losses:
-            return _unproved(alias_risk, "the program could not be run with the write kept")
+            return _without_reference(alias_risk, "the program could not be run with the write kept")
         if next(_differences(first, after), None) is not None:
             unsteady = dict(_differences(first, self._second or first))
             if _LOSSES in unsteady:
-                return _unproved(alias_risk, "two runs with the write kept differ")
+                return _without_reference(alias_risk, "two runs with the write kept differ")
             for place, difference in _differences(first, after):
                 if place not in unsteady:
                     return Check(False, f"something relies on the write: {difference}")
         if not (_is_complete(first) and _is_complete(after)):
-            return _unproved(alias_risk, "another fault cuts the comparison short")
+            return _without_reference(alias_risk, "another fault cuts the comparison short")
         count = sum(map(len, first.losses.values()))
         return Check(True, f"the losses are those of a run that keeps the write and copies what is saved ({count})")
 
 
-def _unproved(alias_risk: AliasRisk, reason: str) -> Check:
+def _without_reference(alias_risk: AliasRisk, reason: str) -> Check:
     if alias_risk is AliasRisk.NOBODY:
         return Check(True, "the source shows no other holder of the tensor that was written")
     return Check(False, f"other code may rely on the write, and {reason}")

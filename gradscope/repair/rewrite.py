@@ -11,8 +11,10 @@ from typing import Any
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
+from gradscope.repair import comments
 from gradscope.repair.edits import BindDefaults, Decorate, Edit, Replace, SetKeyword
-from gradscope.repair.templates import expression_from, parenthesised, statements_from
+from gradscope.repair.templates import expression_from, parenthesised, statements_from, with_needed_parentheses
+from gradscope.source.syntax import contains
 
 Position = tuple[int, int]  # the line, and the column in UTF-8 bytes
 _TIGHT_EQUALS = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
@@ -74,9 +76,19 @@ class _Rewriter(cst.CSTTransformer):
         for edit in edits:
             self._edits.setdefault(index[edit.node], []).append(edit)
         self._edited: dict[cst.CSTNode, cst.CSTNode] = {}
+        self._removed = [edit.node for edit in edits if isinstance(edit, Replace) and not edit.template]
+        self._headings: set[cst.CSTNode] = set()  # removed statements whose comment is about their neighbours too
+
+    def on_visit(self, node: cst.CSTNode) -> bool:
+        if isinstance(node, (cst.Module, cst.IndentedBlock)):
+            removed = {self._index[statement] for statement in self._removed}
+            for at, statement in enumerate(node.body):
+                if statement in removed and comments.is_heading(node.body[at:]):
+                    self._headings.add(statement)
+        return True
 
     def on_leave(self, original_node: cst.CSTNodeT, updated_node: cst.CSTNodeT) -> Any:
-        node: Any = updated_node
+        node = with_needed_parentheses(updated_node, original_node)
         if isinstance(original_node, (cst.Module, cst.IndentedBlock)):
             node = node.with_changes(body=self._block(original_node.body, node.body))
         for edit in self._edits.get(original_node, ()):
@@ -94,18 +106,23 @@ class _Rewriter(cst.CSTTransformer):
         return node
 
     def _parts(self, edit: Replace) -> list[cst.CSTNode]:
-        parts = [self._edited.get(found := self._index[part], found) for part in edit.parts]
-        return [_split_gap(part)[1] if isinstance(part, cst.BaseStatement) else part for part in parts]
+        parts = []
+        for original in map(self._index.__getitem__, edit.parts):
+            part = self._edited.get(original, original)
+            if isinstance(part, cst.BaseStatement):
+                part = comments.split_gap(part, original in self._headings)[1]
+            parts.append(part)
+        return parts
 
     def _block(self, originals: Sequence[cst.BaseStatement], updated: Sequence[Any]) -> list[cst.BaseStatement]:
-        """Blank lines stay where they are, and a comment goes where its statement goes."""
+        """Blank lines stay where they are, as do headings, and any other comment goes where its statement goes."""
         body: list[Any] = []
         pending: list[cst.EmptyLine] = []
         for original, statement in zip(originals, updated, strict=True):
             edits = [edit for edit in self._edits.get(original, ()) if isinstance(edit, Replace)]
             if len(edits) > 1:
                 raise UnfitError("two changes fall on one statement")
-            gap, statement = _split_gap(statement)
+            gap, statement = comments.split_gap(statement, original in self._headings)
             new: list[Any] = self._statements(edits[0], statement) if edits else [statement]
             has_comments = any(line.comment for line in (*pending, *gap))
             pending = [*pending, *gap] if has_comments else max(pending, gap, key=len)
@@ -122,6 +139,11 @@ class _Rewriter(cst.CSTTransformer):
             new[0] = new[0].with_changes(leading_lines=[*old.leading_lines, *new[0].leading_lines])
             if isinstance(old, cst.SimpleStatementLine) and isinstance(new[0], cst.SimpleStatementLine):
                 new[0] = new[0].with_changes(trailing_whitespace=old.trailing_whitespace)
+            for merged in reversed(self._removed):
+                is_simple = not hasattr(merged, "body") and isinstance(new[0], cst.SimpleStatementLine)
+                if is_simple and merged not in edit.parts and any(contains(merged, part) for part in edit.parts):
+                    source = self._index[merged]
+                    new[0] = comments.with_comments_of(comments.split_gap(source, source in self._headings)[1], new[0])
         return new
 
     def _decorated(self, original: cst.FunctionDef, edit: Decorate, function: cst.FunctionDef) -> cst.FunctionDef:
@@ -129,13 +151,6 @@ class _Rewriter(cst.CSTTransformer):
         decorators = [decorator for decorator in original.decorators if decorator.decorator is not unwanted]
         added = [cst.Decorator(cst.parse_expression(edit.add))] if edit.add else []
         return function.with_changes(decorators=[*decorators, *added])
-
-
-def _split_gap(statement: Any) -> tuple[list[cst.EmptyLine], Any]:
-    """The lines above a statement as far as the last blank one, and the statement with the comments that remain."""
-    lines = list(statement.leading_lines)
-    end = max((at + 1 for at, line in enumerate(lines) if line.comment is None), default=0)
-    return lines[:end], statement.with_changes(leading_lines=lines[end:])
 
 
 def _with_keyword(call: cst.Call, name: str, value: str | None) -> cst.Call:
@@ -146,23 +161,28 @@ def _with_keyword(call: cst.Call, name: str, value: str | None) -> cst.Call:
     elif at is not None:
         dropped = args.pop(at)
         if args and at == len(args):  # the new last argument ends as the old one did
-            args[-1] = args[-1].with_changes(comma=dropped.comma, whitespace_after_arg=dropped.whitespace_after_arg)
+            args[-1] = comments.ending_like(dropped, args[-1], comments.after(args[-1]))
     elif value is not None:
         new = cst.Arg(cst.parse_expression(value), cst.Name(name), _TIGHT_EQUALS)
         if args:
             last = args[-1]
             if isinstance(last.value, cst.GeneratorExp):  # it had the call's own parentheses
                 last = last.with_changes(value=parenthesised(last.value))
-            new = new.with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
-            args[-1] = last.with_changes(comma=_separator(call), whitespace_after_arg=cst.SimpleWhitespace(""))
+            new = comments.ending_like(last, new, cst.TrailingWhitespace())
+            args[-1] = last.with_changes(
+                comma=_separator(call, comments.after(last)), whitespace_after_arg=cst.SimpleWhitespace("")
+            )
         args.append(new)
     return call.with_changes(args=args)
 
 
-def _separator(call: cst.Call) -> cst.Comma:
+def _separator(call: cst.Call, line_end: cst.TrailingWhitespace) -> cst.Comma:
     """A comma like the call's others: followed by a space, or by a new line."""
     model = call.args[-2].comma if len(call.args) > 1 else None
     if isinstance(model, cst.Comma) and isinstance(model.whitespace_after, cst.ParenthesizedWhitespace):
-        space = model.whitespace_after.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
+        space = model.whitespace_after.with_changes(first_line=line_end, empty_lines=())
         return cst.Comma(whitespace_after=space)
+    if line_end.comment is not None:
+        indent = getattr(call.whitespace_before_args, "last_line", cst.SimpleWhitespace("    "))
+        return cst.Comma(whitespace_after=cst.ParenthesizedWhitespace(line_end, indent=True, last_line=indent))
     return cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))

@@ -1,4 +1,4 @@
-"""Tries the candidates for a finding, best first, until one is proved."""
+"""Tries the candidates for a finding, best first, until one passes the checks."""
 
 from __future__ import annotations
 
@@ -9,29 +9,31 @@ from gradscope.errors import GradscopeError
 from gradscope.findings import Finding
 from gradscope.remedies import Remedy
 from gradscope.remedies.writes import OutOfPlace
+from gradscope.repair import unseen
 from gradscope.repair.checks import (
     Check,
     check_ending,
     check_findings,
     check_numbers,
     check_parameters,
-    identity,
     new_findings,
 )
+from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import Candidate, SetKeyword, UnchangedUntil
 from gradscope.repair.patches import keeping_writes, patches_for
+from gradscope.repair.pruning import Patch
 from gradscope.repair.reference import Reference
 from gradscope.repair.workspace import Workspace
 from gradscope.trial.result import Overlay, Trial
 
 MOST_TRIALS = 12  # for one finding
-MOST_LINKS = 4  # patches that are proved only together
+MOST_LINKS = 4  # patches that are checked only together
 ITERATIONS_PAST_FAULT = 20
 
 
 @dataclass(frozen=True)
 class Repair:
-    summaries: tuple[str, ...]
+    patches: tuple[Patch, ...]
     checks: tuple[str, ...]
     trial: Trial  # with the patch in place
 
@@ -43,10 +45,10 @@ class Search:
         self._say = say
         self._repeats: dict[int, tuple[Trial, Trial]] = {}
         self._references: dict[int, tuple[Finding, Reference]] = {}
-        self.trials = 0  # for the latest finding
+        self.trials = self.withheld = 0  # for the latest finding
 
     def repair(self, finding: Finding, before: Trial) -> Repair | None:
-        self.trials = 0
+        self.trials = self.withheld = 0
         return self._repair(finding, before, MOST_LINKS)
 
     def _repair(self, finding: Finding, before: Trial, links: int) -> Repair | None:
@@ -58,7 +60,7 @@ class Search:
             if all(check.passed for check in checks):
                 checks += self._writes(finding, candidate, before, after)
             if self._accepts(checks):
-                return Repair((candidate.summary,), tuple(check.text for check in checks), after)
+                return Repair((self._patch(candidate, before, after),), tuple(check.text for check in checks), after)
             fresh = new_findings(finding, before, after)
             if fresh and links > 1 and _may_have_hidden(finding, candidate, before, fresh[0], after):
                 uncovering.append((candidate, after))
@@ -75,19 +77,28 @@ class Search:
         numbers = self._numbers(finding, candidate, before, after)
         if not numbers.passed:
             return None
-        summaries, comparable = [candidate.summary], after
+        patches, comparable = [self._patch(candidate, before, after)], after
         while fresh := new_findings(finding, before, after):
-            if len(summaries) >= links or not _may_have_hidden(finding, candidate, before, fresh[0], after):
+            if len(patches) >= links or not _may_have_hidden(finding, candidate, before, fresh[0], after):
                 return None
-            self._say(f"going on to {fresh[0].code}, with this in place: {'; '.join(summaries)}")
-            rest = self._repair(fresh[0], after, links - len(summaries))
+            self._say(
+                f"going on to {fresh[0].code}, with this in place: {'; '.join(patch.summary for patch in patches)}"
+            )
+            rest = self._repair(fresh[0], after, links - len(patches))
             if rest is None:
                 return None
             if comparable is after and fresh[0].code == finding.code:  # the reference is free of that fault too
                 comparable = rest.trial
-            summaries, after = [*summaries, *rest.summaries], rest.trial
+            patches, after = [*patches, *rest.patches], rest.trial
         checks = [*_outcome(finding, before, after), numbers, *self._writes(finding, candidate, before, comparable)]
-        return Repair(tuple(summaries), tuple(check.text for check in checks), after) if self._accepts(checks) else None
+        if not self._accepts(checks):
+            return None
+        return Repair(tuple(patches), tuple(check.text for check in checks), after)
+
+    def _patch(self, candidate: Candidate, before: Trial, after: Trial) -> Patch:
+        files = [file for file, content in after.overlay.items() if before.overlay.get(file) != content]
+        old = {file: before.overlay.get(file) or self._workspace.original(file) for file in files}
+        return Patch(candidate.summary, old, {file: after.overlay[file] for file in files})
 
     def _accepts(self, checks: list[Check]) -> bool:
         objection = next((check.text for check in checks if not check.passed), None)
@@ -104,9 +115,17 @@ class Search:
             yield candidate, self._run(overlay, _limit(finding, before))
 
     def _patches(self, finding: Finding, before: Trial) -> Iterator[tuple[Candidate, Overlay]]:
-        """A rule that fails must not take with it the patches that are already proved."""
+        """A rule that fails must not take with it the patches that are already checked."""
         try:
-            yield from patches_for(finding, before, self._workspace)
+            context = RepairContext(finding, before.report.records[finding.record])
+            for candidate, overlay in patches_for(context, before, self._workspace):
+                reason = unseen.objection(context, candidate, before.reached_limit)
+                if reason is None:
+                    yield candidate, overlay
+                else:
+                    self.withheld += 1
+                    self._say(f"not tried: {candidate.summary}")
+                    self._say(f"  since {reason}")
         except GradscopeError:
             raise
         except Exception as error:
@@ -150,7 +169,7 @@ def _may_have_hidden(finding: Finding, candidate: Candidate, before: Trial, fres
         isinstance(edit, SetKeyword) and edit.name == "retain_graph" and edit.value for edit in candidate.edits
     )
     is_sibling = fresh.code == finding.code and type(fresh.remedy) is type(finding.remedy)
-    if identity(fresh, after) == identity(finding, before) and _operand(fresh) == _operand(finding):
+    if after.report.key_of(fresh) == before.report.key_of(finding) and _operand(fresh) == _operand(finding):
         return False
     # Detaching can cut a graph, and rebinding a name can carry one into the next iteration.
     is_carried = isinstance(finding.remedy, OutOfPlace) and fresh.code == "stale-graph"

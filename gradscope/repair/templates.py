@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import libcst as cst
 
@@ -13,6 +14,7 @@ _LOOSEST_FIRST: tuple[tuple[type, ...], ...] = (
     (cst.BitOr,), (cst.BitXor,), (cst.BitAnd,), (cst.LeftShift, cst.RightShift), (cst.Add, cst.Subtract),
     (cst.Multiply, cst.MatrixMultiply, cst.Divide, cst.FloorDivide, cst.Modulo), (cst.Power,),
 )  # fmt: skip
+_POWER, _NUMBER, _PRIMARY = range(len(_LOOSEST_FIRST) - 1, len(_LOOSEST_FIRST) + 2)
 
 
 def expression_from(template: str, parts: Sequence[cst.CSTNode]) -> cst.BaseExpression:
@@ -51,25 +53,41 @@ class _Filler(cst.CSTTransformer):
         part = self._part(only.value) if isinstance(only, cst.Expr) else None
         return part if isinstance(part, cst.BaseStatement) else updated_node
 
-    def leave_Attribute(self, original_node: cst.Attribute, updated_node: cst.Attribute) -> cst.BaseExpression:
-        value = updated_node.value
-        return updated_node.with_changes(value=value if isinstance(value, _PRIMARIES) else parenthesised(value))
+    def on_leave(self, original_node: cst.CSTNodeT, updated_node: cst.CSTNodeT) -> Any:
+        return with_needed_parentheses(super().on_leave(original_node, updated_node), original_node)
 
-    def leave_BinaryOperation(
-        self, original_node: cst.BinaryOperation, updated_node: cst.BinaryOperation
-    ) -> cst.BaseExpression:
-        strength, left, right = _strength(updated_node), updated_node.left, updated_node.right
-        return updated_node.with_changes(
-            left=parenthesised(left) if _strength(left) < strength else left,
-            right=parenthesised(right) if _strength(right) <= strength else right,
-        )
+
+def with_needed_parentheses(node: Any, original: Any) -> Any:
+    """Puts parentheses around each operand that has changed, and that binds less tightly than its place needs."""
+    if type(node) is not type(original):
+        return node
+    for field, least in _least_strengths(node).items():
+        operand, old = getattr(node, field), getattr(original, field)
+        if _strength(operand) < least and not operand.deep_equals(old):
+            node = node.with_changes(**{field: parenthesised(operand)})
+    return node
+
+
+def _least_strengths(node: Any) -> dict[str, int]:
+    if isinstance(node, (cst.Attribute, cst.Subscript)):
+        return {"value": _PRIMARY}
+    if isinstance(node, cst.UnaryOperation):
+        return {"expression": _POWER}
+    if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Power):
+        return {"left": _NUMBER, "right": _POWER}
+    if isinstance(node, cst.BinaryOperation):
+        return {"left": _strength(node), "right": _strength(node) + 1}
+    return {}
 
 
 def _strength(node: cst.BaseExpression) -> int:
     if isinstance(node, cst.BinaryOperation):
         return next(rank for rank, kinds in enumerate(_LOOSEST_FIRST) if isinstance(node.operator, kinds))
-    is_signed = isinstance(node, cst.UnaryOperation) and not isinstance(node.operator, cst.Not)
-    return len(_LOOSEST_FIRST) if is_signed or isinstance(node, (*_PRIMARIES, cst.BaseNumber)) else -1
+    if isinstance(node, cst.UnaryOperation) and not isinstance(node.operator, cst.Not):
+        return _POWER
+    if isinstance(node, cst.BaseNumber):
+        return _NUMBER
+    return _PRIMARY if isinstance(node, _PRIMARIES) else -1
 
 
 def parenthesised(node: cst.BaseExpression) -> cst.BaseExpression:

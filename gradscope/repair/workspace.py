@@ -32,6 +32,13 @@ class Workspace:
             self._originals[file] = content
         return self._originals[file]
 
+    def original(self, file: str) -> bytes:
+        """Of a file that has been patched."""
+        return self._originals[file]
+
+    def changed(self, overlay: Overlay) -> Overlay:
+        return {file: content for file, content in overlay.items() if content != self._originals[file]}
+
     def diff(self, overlay: Overlay) -> bytes:
         """In the files' own encodings and line ends, so that `git apply` and `patch -p1` take it."""
         lines: list[bytes] = []

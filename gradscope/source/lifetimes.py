@@ -5,10 +5,8 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, field
 
-from gradscope.source.files import FUNCTIONS, Loop, Source, called_name, targets_of
-from gradscope.source.syntax import assigned, contains, reads, shared_with
-
-_NOT_THE_VALUES = ("shape", "size", "dim", "ndim", "numel", "device", "dtype")
+from gradscope.source.files import FUNCTIONS, Loop, Source, targets_of
+from gradscope.source.syntax import asks_for_form, assigned, contains, reads, shared_with
 
 
 @dataclass
@@ -73,10 +71,7 @@ class Lifetimes:
         return [statement for statement in statements if start < statement.lineno < end]
 
     def _reads(self, root: ast.AST, name: str) -> list[ast.expr]:
-        users = ((place, self._source.parent(place)) for place in reads(root, name))
-        return [
-            place for place, user in users if getattr(user, "attr", "") not in _NOT_THE_VALUES and not _is_length(user)
-        ]
+        return [place for place in reads(root, name) if not asks_for_form(self._source.parent(place))]
 
     def _is_pending(self, place: ast.expr, node: ast.AST) -> bool:
         """Of two parts of one statement: in `x + f(x)` the first `x` is added only after the call."""
@@ -113,12 +108,12 @@ class Lifetimes:
 
     def _is_seen_outside(self, name: str, scope: ast.AST) -> bool:
         """An attribute, a global, or a variable that a closure reads."""
-        if "." in name or (isinstance(scope, FUNCTIONS) and not _is_own(name, scope)):
+        if "." in name or (isinstance(scope, FUNCTIONS) and not is_local(name, scope)):
             return True
         closures = (
             node for node in ast.walk(scope) if isinstance(node, (*FUNCTIONS, ast.Lambda)) and node is not scope
         )
-        return any(self._reads(closure, name) and not _is_own(name, closure) for closure in closures)
+        return any(self._reads(closure, name) and not is_local(name, closure) for closure in closures)
 
 
 def _binds(statement: ast.stmt, name: str) -> bool:
@@ -132,12 +127,8 @@ def _binds(statement: ast.stmt, name: str) -> bool:
     )
 
 
-def _is_own(name: str, function: ast.AST) -> bool:
+def is_local(name: str, function: ast.AST) -> bool:
     nodes = list(ast.walk(function))
     if any(isinstance(node, (ast.Global, ast.Nonlocal)) and name in node.names for node in nodes):
         return False
     return name in assigned(function) or any(isinstance(node, ast.arg) and node.arg == name for node in nodes)
-
-
-def _is_length(node: ast.AST | None) -> bool:
-    return isinstance(node, ast.Call) and called_name(node) == "len"

@@ -35,6 +35,18 @@ def receiver(node: ast.AST | None) -> ast.expr | None:
     return node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
 
 
+def first_operand(call: ast.Call) -> ast.expr | None:
+    """`x` for `x.sqrt()` and for `torch.sqrt(x)`."""
+    inner = receiver(call)
+    if inner is not None and text(inner) not in NAMESPACES:
+        return inner
+    return next(iter(call.args), None)
+
+
+def mentions_attribute(root: ast.AST, name: str) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr == name for node in ast.walk(root))
+
+
 def keyword(call: ast.Call, name: str) -> ast.expr | None:
     return next((one.value for one in call.keywords if one.arg == name), None)
 

@@ -43,7 +43,7 @@ def test_imported_module_is_patched_and_the_checkpoint_is_left_alone(project):
     assert "-        y += 1  # shift\n+        y = y + 1  # shift\n" in result.stdout
     assert "the network, other programs" in result.stderr
     assert "the program ran for 21 iterations" in result.stderr
-    assert "the losses from before the patch takes effect are unchanged (1)" in result.stderr
+    assert "the losses that were computed without the patch are unchanged (1)" in result.stderr
     assert (model.read_text(), checkpoint.read_text()) == (expected, "precious")
 
 

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from gradscope.repair.edits import Replace, SetKeyword, inserted_after, moved_after, suffixed, without_grad
+from gradscope.repair.edits import Replace, SetKeyword, inserted_after, moved_after, removed, suffixed, without_grad
 from gradscope.repair.rewrite import UnfitError, rewritten
 
 
@@ -19,7 +19,7 @@ def nodes(content: bytes, kind: type) -> list:
 )
 def test_encoding_line_ends_and_tabs_are_kept(head, encoding):
     content = (head + "if é:\r\n\tkeep('été', größe)  # gardé\r\nend()").encode(encoding)
-    call = next(one for one in nodes(content, ast.Call) if one.args)
+    call = next(call for call in nodes(content, ast.Call) if call.args)
     edits = [suffixed(call.args[1], ".detach()"), *without_grad(nodes(content, ast.If)[0].body)]
     expected = head + "if é:\r\n\twith torch.no_grad():\r\n\t\tkeep('été', größe.detach())  # gardé\r\nend()"
     assert rewritten(content, edits) == expected.encode(encoding)
@@ -31,6 +31,29 @@ def test_comment_moves_with_its_statement_and_blank_lines_stay():
     assert rewritten(content, moved_after([step], backward)) == b"start()\n\nbackward()\n# the update\nstep()  # now\n"
 
 
+def test_heading_of_a_paragraph_stays_above_it():
+    content = b"start()\n\n# Backward and optimize\nstep()\nloss.backward()\n"
+    _, step, backward = ast.parse(content).body
+    expected = b"start()\n\n# Backward and optimize\nloss.backward()\nstep()\n"
+    assert rewritten(content, moved_after([step], backward)) == expected
+
+
+def test_merged_statements_keep_all_their_comments():
+    content = b"start()\n# first\na.backward()  # fit\nb.backward()  # prior\n"
+    _, first, second = ast.parse(content).body
+    merged = Replace(second, "($0 + $1).backward()", (first.value.func.value, second.value.func.value))
+    assert rewritten(content, [removed(first), merged]) == b"start()\n# first\n# fit\n(a + b).backward()  # prior\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [("2 * f(x)", "2 * (x + 1)"), ("-f(x)", "-(x + 1)"), ("f(x)[0]", "(x + 1)[0]"), ("f(x) - 2**-a", "x + 1 - 2**-a")],
+)
+def test_replacement_gets_the_parentheses_that_its_place_needs(code, expected):
+    call = nodes(code.encode(), ast.Call)[0]
+    assert rewritten(code.encode(), [Replace(call, "$0 + 1", (call.args[0],))]) == expected.encode()
+
+
 def test_string_over_several_lines_is_not_indented_with_its_statement():
     content = b'write("""a\nb""")\n'
     assert (
@@ -40,7 +63,7 @@ def test_string_over_several_lines_is_not_indented_with_its_statement():
 
 def test_operand_gets_parentheses_only_where_it_needs_them():
     content = b"x -= a - b\ny -= a * b  # why\n"
-    edits = [Replace(one, "$0 = $0 - $1", (one.target, one.value)) for one in ast.parse(content).body]
+    edits = [Replace(line, "$0 = $0 - $1", (line.target, line.value)) for line in ast.parse(content).body]
     assert rewritten(content, edits) == b"x = x - (a - b)\ny = y - a * b  # why\n"
 
 
@@ -52,6 +75,9 @@ def test_operand_gets_parentheses_only_where_it_needs_them():
         (b"f(\n    a,\n    b,\n)\n", "True", b"f(\n    a,\n    b,\n    flag=True,\n)\n"),
         (b"f(\n    a,\n    flag=True,\n)\n", None, b"f(\n    a,\n)\n"),
         (b"f(a, flag=True, b=1)\n", None, b"f(a, b=1)\n"),
+        (b"f(\n    a,  # why\n    flag=True,  # fast\n)\n", None, b"f(\n    a,  # why\n)\n"),
+        (b"f(\n    a,  # why\n)\n", "True", b"f(\n    a,  # why\n    flag=True,\n)\n"),
+        (b"f(\n    a,\n    b  # why\n)\n", "True", b"f(\n    a,\n    b,  # why\n    flag=True\n)\n"),
         (b"f(a for a in b)\n", "True", b"f((a for a in b), flag=True)\n"),
     ],
 )

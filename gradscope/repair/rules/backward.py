@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradscope.remedies.backward import AddLosses, CreateGraph, DetachShared, RetainFirst
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
@@ -16,8 +17,20 @@ from gradscope.repair.edits import (
     removed,
     suffixed,
 )
+from gradscope.repair.rules.lifecycle import CLIPS
 from gradscope.source.files import called_name
-from gradscope.source.syntax import REFERENCES, assigned, brief, calls_in, reads, receiver, text, uses_any
+from gradscope.source.syntax import (
+    REFERENCES,
+    asks_for_form,
+    assigned,
+    brief,
+    calls_in,
+    mentions_attribute,
+    reads,
+    receiver,
+    text,
+    uses_any,
+)
 
 
 def detach_shared(context: RepairContext) -> Iterator[Candidate]:
@@ -41,7 +54,9 @@ def add_losses(context: RepairContext) -> Iterator[Candidate]:
     if len(losses) < len(statements):
         return
     # The first loss is now read later, so it must be a plain name that nothing rebinds, with no `.grad` read between.
-    disturbed = any(text(losses[0]) in assigned(statement) or "grad" in text(statement) for statement in pair.between)
+    disturbed = any(
+        text(losses[0]) in assigned(statement) or _touches_gradients(statement) for statement in pair.between
+    )
     if pair.between and (disturbed or not isinstance(losses[0], ast.Name)):
         return
     total = " + ".join(f"${index}" for index in range(len(losses)))
@@ -69,7 +84,7 @@ def create_graph(context: RepairContext) -> Iterator[Candidate]:
     ]
     if not any(cut and (calls_in(cut, "grad") or uses_any([cut], assigned(statement))) for cut in cuts):
         edits = [SetKeyword(call, "retain_graph", None), SetKeyword(call, "create_graph", "True")]
-        yield Candidate("give the gradient a history of its own: create_graph=True", edits, SAME_FIRST_LOSS)
+        yield Candidate("give the gradient a graph of its own: create_graph=True", edits, SAME_FIRST_LOSS)
     elif context.finding.code == "double-backward":  # the script says that the gradient is a constant
         yield from retain_first(context)
 
@@ -85,5 +100,17 @@ def _whole_reads(context: RepairContext, statement: ast.stmt, name: str) -> list
     return [
         place
         for place in reads(statement, name)
-        if getattr(context.source.parent(place), "attr", "") not in ("size", "shape", "device", "dtype", "detach")
+        if not asks_for_form(user := context.source.parent(place)) and called_name(user) != "detach"
     ]
+
+
+def _touches_gradients(statement: ast.stmt) -> bool:
+    return mentions_attribute(statement, "grad") or bool(calls_in(statement, "zero_grad", "step", *CLIPS))
+
+
+RULES = {
+    DetachShared: (detach_shared,),
+    AddLosses: (add_losses, retain_first),
+    RetainFirst: (retain_first,),
+    CreateGraph: (create_graph,),
+}

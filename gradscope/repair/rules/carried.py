@@ -1,4 +1,4 @@
-"""State that one iteration hands to the next with its history."""
+"""State that one iteration hands to the next with its graph."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from gradscope.diagnose import graphs
 from gradscope.diagnose.phrases import listed
 from gradscope.record.facts import Crossing
-from gradscope.remedies.old_graphs import DetachStored
+from gradscope.remedies.old_graphs import DetachCarried, DetachStored, ResetSum
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import Candidate, Edit, SetKeyword, UnchangedUntil, inserted_after, moved_before, suffixed
 from gradscope.source.files import Loop, targets_of
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import (
+    COLLECTORS,
     REFERENCES,
     assigned,
     brief,
@@ -25,6 +26,7 @@ from gradscope.source.syntax import (
     reads,
     receiver,
     text,
+    uses_any,
 )
 
 _SHORTENERS = ("clear", "pop", "popleft")
@@ -56,8 +58,10 @@ def detach_between_iterations(context: RepairContext) -> Iterator[Candidate]:
 def detach_on_entry(context: RepairContext) -> Iterator[Candidate]:
     """For state inside an object that cannot be rebuilt. The trial shows whether it cuts more than the old graph."""
     entered = context.site("entered")
-    for statement in context.statements(entered.frames)[::-1] if entered else ():
-        places = reads(statement, context.name) if context.name else []
+    if entered is None or not context.name:
+        return
+    for statement in context.statements(entered.frames)[::-1]:
+        places = reads(statement, context.name)
         if places and not hasattr(statement, "body") and not isinstance(statement, ast.AugAssign):
             edits = [suffixed(place, ".detach()") for place in places]
             yield from without_retaining(context, f"detach {brief(places[0])} where it is used", edits)
@@ -77,6 +81,8 @@ def empty_container(context: RepairContext) -> Iterator[Candidate]:
         loops = context.source.loops_around(statement)
         if name is None or not loops:
             continue
+        if uses_any([later for loop in loops for later in context.source.following(loop)], [name]):
+            return  # the code after the loop wants every entry
         filled = [
             call
             for root in (loops[0], *context.source.block_of(context.statement))
@@ -221,12 +227,32 @@ def _detached_forms(context: RepairContext, name: str) -> list[str]:
         return [f"{{key: part.detach() for key, part in {name}.items()}}"]
     if len(deepest) > 1:
         return [f"[tuple(part.detach() for part in layer) for layer in {name}]"]
+    if _is_list(context, name):
+        return [f"[{parts}]", f"tuple({parts})"]
     return [f"tuple({parts})", f"[{parts}]"]
 
 
 def _collecting_call(context: RepairContext) -> ast.Call | None:
     calls = calls_in(context.statement, "append", "extend") if isinstance(context.statement, ast.Expr) else []
     return calls[0] if calls and isinstance(context.finding.remedy, DetachStored) else None
+
+
+def _is_bounded(making: ast.stmt) -> bool:
+    return any(keyword(call, "maxlen") or len(call.args) == 2 for call in calls_in(making, "deque"))
+
+
+def _is_list(context: RepairContext, name: str) -> bool:
+    """Whether the source makes it a list, or changes it as only a list allows."""
+    for node in context.calls.nodes:
+        if isinstance(node, (ast.Name, ast.Attribute)) and text(node) == name:
+            user = context.source.parent(node)
+            if isinstance(user, ast.Assign) and isinstance(user.value, (ast.List, ast.ListComp)):
+                return True
+            if isinstance(user, ast.Subscript) and isinstance(user.ctx, ast.Store):
+                return True
+            if isinstance(user, ast.Attribute) and user.attr in (*COLLECTORS, *_SHORTENERS):
+                return True
+    return False
 
 
 def _is_ever_shortened(context: RepairContext, word: str) -> bool:
@@ -237,6 +263,9 @@ def _is_ever_shortened(context: RepairContext, word: str) -> bool:
             return True
         if isinstance(node.ctx, ast.Store):
             in_method = "." in text(node) and getattr(context.source.scope_of(node), "name", "__init__") != "__init__"
-            if in_method or context.source.loops_around(node) or "maxlen" in text(context.source.around(node)[0]):
+            if in_method or context.source.loops_around(node) or _is_bounded(context.source.around(node)[0]):
                 return True
     return False
+
+
+RULES = {DetachCarried: (detach_between_iterations, detach_on_entry), ResetSum: (reset_sum,)}

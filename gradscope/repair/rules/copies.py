@@ -5,6 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradscope.ops import Trait, of_call
+from gradscope.remedies.gradients import CloneGrad
+from gradscope.remedies.writes import CloneSaved
 from gradscope.repair.aliases import risk_of_rebinding, risk_of_result
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
@@ -21,6 +24,7 @@ from gradscope.source.flow import last_word
 from gradscope.source.syntax import (
     NAMESPACES,
     REFERENCES,
+    asks_for_form,
     assigned,
     brief,
     chain_of,
@@ -36,8 +40,6 @@ from gradscope.source.syntax import (
     written_by,
 )
 
-_NOT_THE_VALUES = ("shape", "size", "device", "dtype", "clone")
-_REFILLING = ("copy_", "fill_", "zero_", "normal_", "uniform_")
 _MOST_OPERANDS = 3
 
 
@@ -72,7 +74,7 @@ def clone_reads(context: RepairContext) -> Iterator[Candidate]:
 
 def write_to_copy(context: RepairContext) -> Iterator[Candidate]:
     statement, target = context.statement, _written(context)
-    if context.finding.code == "modified-inplace" and called_name(context.node) in _REFILLING:
+    if context.finding.code == "modified-inplace" and of_call(called_name(context.node)).has(Trait.REFILLS):
         return  # the copy's values would never be read
     if statement is not None and isinstance(target, ast.Name):
         edit = inserted_before(statement, f"{target.id} = {target.id}.clone()")
@@ -183,4 +185,7 @@ def _with_subscripts(context: RepairContext, node: ast.expr) -> ast.expr:
 
 def _is_operand(context: RepairContext, node: ast.expr) -> bool:
     parent = context.source.parent(node)
-    return getattr(parent, "func", None) is not node and getattr(parent, "attr", "") not in _NOT_THE_VALUES
+    return getattr(parent, "func", None) is not node and not asks_for_form(parent) and called_name(parent) != "clone"
+
+
+RULES = {CloneSaved: (clone_reads, write_to_copy, clone_saved), CloneGrad: (clone_gradient,)}

@@ -5,11 +5,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradscope.remedies.gradients import AddZeroGrad, MoveZeroGrad, StepAfterBackward
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, inserted_after, inserted_before, moved_after
 from gradscope.source.files import called_name, is_dotted
 from gradscope.source.flow import last_word
-from gradscope.source.syntax import brief, receiver, text, viewed, written_by
+from gradscope.source.syntax import brief, calls_in, reads, receiver, text, viewed, written_by
+
+CLIPS = ("clip_grad_norm_", "clip_grad_value_", "clip_grad_norm", "clip_grads_with_norm_")
 
 
 def add_zero_grad(context: RepairContext) -> Iterator[Candidate]:
@@ -65,7 +68,7 @@ def step_after_backward(context: RepairContext) -> Iterator[Candidate]:
         return
     anchor = pair.second
     for statement in context.source.following(pair.second):
-        if not called_name(getattr(statement, "value", None)).startswith("clip_grad"):
+        if not calls_in(statement, *CLIPS):
             break
         anchor = statement
     yield Candidate(
@@ -76,4 +79,11 @@ def step_after_backward(context: RepairContext) -> Iterator[Candidate]:
 def _updated_weight(statement: ast.stmt) -> str:
     target = written_by(statement)
     weight = text(viewed(target)) if target is not None and is_dotted(viewed(target)) else ""
-    return weight if weight and f"{weight}.grad" in text(statement) else ""
+    return weight if weight and reads(statement, f"{weight}.grad") else ""
+
+
+RULES = {
+    AddZeroGrad: (add_zero_grad, clear_by_hand),
+    MoveZeroGrad: (move_zero_grad,),
+    StepAfterBackward: (step_after_backward,),
+}

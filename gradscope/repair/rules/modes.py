@@ -6,10 +6,14 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.record.training import Parameter
+from gradscope.remedies.old_graphs import EvaluateWithoutGrad
+from gradscope.remedies.values import NoGradForInference
+from gradscope.remedies.writes import WriteWithoutGrad
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_TRAINING, Candidate, Decorate, Replace, renamed, without_grad
+from gradscope.repair.rules.stored import detach_stored
 from gradscope.source.files import called_name
-from gradscope.source.syntax import brief, written_by
+from gradscope.source.syntax import brief, mentions_attribute, written_by
 
 
 def write_without_grad(context: RepairContext) -> Iterator[Candidate]:
@@ -104,9 +108,9 @@ def _run_of_writes(context: RepairContext, statement: ast.stmt) -> list[ast.stmt
 
 def _is_alike(statement: ast.stmt, first: ast.stmt) -> bool:
     """A running sum that follows an update is a write too, but not to a weight."""
-    return not isinstance(statement, ast.AugAssign) or ("grad" in ast.unparse(statement)) == (
-        "grad" in ast.unparse(first)
-    )
+    if not isinstance(statement, ast.AugAssign):
+        return True
+    return mentions_attribute(statement, "grad") == mentions_attribute(first, "grad")
 
 
 def _only_writes(statement: ast.stmt) -> bool:
@@ -114,3 +118,10 @@ def _only_writes(statement: ast.stmt) -> bool:
         return all(map(_only_writes, [*statement.body, *statement.orelse]))
     clears = isinstance(statement, ast.Assign) and getattr(statement.targets[0], "attr", "") == "grad"
     return clears or written_by(statement) is not None
+
+
+RULES = {
+    WriteWithoutGrad: (write_without_grad,),
+    EvaluateWithoutGrad: (evaluate_without_grad, detach_stored),
+    NoGradForInference: (replace_inference_mode,),
+}

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.record.places import Span, StackId
+from gradscope.remedies.writes import MoveStep, MoveWrite
 from gradscope.repair.context import RepairContext, Siblings
 from gradscope.repair.edits import Candidate, UnchangedUntil, in_sequence, moved_after, removed
 from gradscope.source.files import called_name
@@ -85,3 +86,6 @@ def _unchanged_until(context: RepairContext) -> UnchangedUntil:
 
 def _frames(context: RepairContext, stack: StackId | None) -> tuple[Span, ...]:
     return context.evidence.stack(stack).frames
+
+
+RULES = {MoveStep: (delay_step, forward_after_step), MoveWrite: (delay_write,)}

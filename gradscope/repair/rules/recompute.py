@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from gradscope.diagnose import graphs
 from gradscope.diagnose.phrases import listed
+from gradscope.ops import node_stem
+from gradscope.remedies.old_graphs import Recompute
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
@@ -22,9 +24,11 @@ from gradscope.repair.edits import (
 from gradscope.repair.rules.carried import without_retaining
 from gradscope.source.files import called_name
 from gradscope.source.flow import last_word
-from gradscope.source.syntax import assigned, binds_globally, contains, reads, text, uses_any
+from gradscope.source.syntax import assigned, contains, text, uses_any
 
 _SAME_FIRST_ITERATION = UnchangedUntil(1, 1)
+_DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"}
+_RANDOM_MODULES = ("random.", "numpy.random.")
 _SUMS = {"Add", "Sub", "Sum", "Mean", "Neg"}
 _SCALINGS = {"Mul", "Div"}
 _COMPARISONS = ("Sub", "Loss", "KlDiv", "CrossEntropy", "Dist")
@@ -40,13 +44,13 @@ def drop_cache(context: RepairContext) -> Iterator[Candidate]:
     for decorator in function.decorator_list:
         if called_name(decorator) in ("cached_property", "cache", "lru_cache"):
             edit = Decorate(function, "property" if "property" in called_name(decorator) else None, decorator)
-            edits = [edit, *_unused_import(context, decorator)]
+            edits = [edit, *context.without_import(decorator)]
             yield from without_retaining(context, summary, edits, _SAME_FIRST_ITERATION)
     guard = context.source.parent(statement)
     if not isinstance(statement, ast.Assign) or not isinstance(guard, ast.If) or guard.orelse:
         return
     target = text(statement.targets[0])
-    if last_word(target) not in text(guard.test) or _draws_or_creates(context, guard.body):
+    if not _tests(guard, target) or _draws_or_creates(context, guard.body):
         return
     after = next(iter(context.source.following(guard)), None)
     if isinstance(after, ast.Return) and after.value and text(after.value) == target and guard.body[-1] is statement:
@@ -125,10 +129,7 @@ def is_meant_as_constant(context: RepairContext) -> bool:
     around_backward = [loop for _, loop in context.source.loops(context.frames("needed"))]
     if any(loop in around_backward for _, loop in context.source.loops(context.frames("stored", "made"))):
         return True  # it is made afresh for each round of updates, as a rollout is
-    pairs = [
-        (graphs.operation(graph.nodes[new].op), graphs.operation(graph.nodes[at].op))
-        for new, at in graphs.border(graph, old)
-    ]
+    pairs = [(node_stem(graph.nodes[new].op), node_stem(graph.nodes[at].op)) for new, at in graphs.border(graph, old)]
     return all(producer == "Clone" or any(word in user for word in _COMPARISONS) for user, producer in pairs)
 
 
@@ -136,8 +137,7 @@ def _is_only_added(context: RepairContext) -> bool:
     graph, old = context.graph, context.survivors
     onward = [graph.nodes[at] for at in graphs.downstream(graph, old) - old]
     return all(
-        graphs.operation(node.op) in _SUMS or (graphs.operation(node.op) in _SCALINGS and len(node.inputs) == 1)
-        for node in onward
+        node_stem(node.op) in _SUMS or (node_stem(node.op) in _SCALINGS and len(node.inputs) == 1) for node in onward
     )
 
 
@@ -175,10 +175,21 @@ def _draws_or_creates(context: RepairContext, statements: list[ast.stmt]) -> boo
     made = context.statements(context.frames("stored", "made"))
     entered = next((at for at, statement in enumerate(made) if statement in statements), len(made))
     code = [*statements, *map(context.source.scope_of, made[entered + 1 :])]  # with the functions that they call
-    names = [called_name(node) for statement in code for node in ast.walk(statement) if isinstance(node, ast.Call)]
-    return any(context.holds(statement, births) for statement in statements) or any(
-        name.startswith("rand") for name in names
-    )
+    calls = [node for root in code for node in ast.walk(root) if isinstance(node, ast.Call)]
+    if any(context.holds(statement, births) for statement in statements):
+        return True
+    return any(_is_draw(context, call) for call in calls)
+
+
+def _is_draw(context: RepairContext, call: ast.Call) -> bool:
+    return called_name(call) in _DRAWS or context.calls.imported_name(call.func).startswith(_RANDOM_MODULES)
+
+
+def _tests(guard: ast.If, cache: str) -> bool:
+    """Whether the condition asks about the cache, directly or as in `hasattr(self, "table")`."""
+    parts = ast.walk(guard.test)
+    words = {called_name(part) or getattr(part, "value", None) for part in parts}
+    return last_word(cache) in words
 
 
 def _unused_attribute(context: RepairContext, attribute: str, dropped: list[ast.stmt]) -> list[Edit]:
@@ -195,13 +206,4 @@ def _unused_attribute(context: RepairContext, attribute: str, dropped: list[ast.
     return [removed(making)] if isinstance(making, ast.Assign) and making.targets == mentions else []
 
 
-def _unused_import(context: RepairContext, decorator: ast.expr) -> list[Edit]:
-    module = context.source.module_of(decorator)
-    name = text(decorator).partition("(")[0].partition(".")[0]
-    imports = [statement for statement in module.body if binds_globally(ast.Module([statement], []), name)]
-    alone = [
-        statement
-        for statement in imports
-        if isinstance(statement, (ast.Import, ast.ImportFrom)) and len(statement.names) == 1
-    ]
-    return [removed(statement) for statement in alone] if len(reads(module, name)) == 1 else []
+RULES = {Recompute: (drop_cache, move_into_loop, make_property)}

@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, Edit, Replace, removed
 from gradscope.source.files import called_name
-from gradscope.source.lifetimes import Lifetimes
 from gradscope.source.syntax import assigned, brief, calls_in, contains, is_true, keyword, receiver, text
 
 _CONSTRUCTORS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "Variable", "float")
 _CUTS = ("item", "detach", "numpy")
 _COMPANIONS = ("requires_grad_", "clone", "cpu")  # which have no purpose without the cut
-_MOST_STEPS = 4
 
 
 def unwrap_loss(context: RepairContext) -> Iterator[Candidate]:
@@ -22,7 +20,7 @@ def unwrap_loss(context: RepairContext) -> Iterator[Candidate]:
     cut = context.source.node_at(next(iter(context.frames("cut")[-1:]), None))
     calls = (call for statement in context.backward_statements for call in calls_in(statement, "backward"))
     losses = [loss for call in sorted(calls, key=lambda node: node.lineno) for loss in (receiver(call), *call.args[:1])]
-    values = [value for loss in losses if loss is not None for value in _origins(context, loss, _MOST_STEPS)]
+    values = [value for loss in losses if loss is not None for value in context.origins(loss)]
     copies = (
         outer for outer in context.source.ancestors(cut) if isinstance(outer, ast.Call) and _is_constructor(outer)
     )
@@ -30,28 +28,12 @@ def unwrap_loss(context: RepairContext) -> Iterator[Candidate]:
         _outermost(context, call) for call in copies if text(call.func) != "float" and not _is_meant_as_constant(call)
     ]
     for value in dict.fromkeys(values):
-        if _core(value) is value or not _is_cut(value) or _is_gradient_read(context, value):
+        if _core(value) is value or not _is_cut(value) or is_gradient_read(context, value):
             continue
         edits = _unwrapped(context, value)
         if isinstance(cut, ast.Call) and called_name(cut) in ("item", "float") and not contains(value, cut):
             edits += _unwrapped(context, cut)  # the number was taken in an earlier statement
-        yield Candidate(f"keep the history that {brief(value)} drops", edits, SAME_FIRST_LOSS)
-
-
-def _origins(context: RepairContext, value: ast.expr, steps: int) -> Iterator[ast.expr]:
-    """The expression, and those that it may have been assigned or returned from."""
-    yield value
-    sources: list[ast.expr] = []
-    if isinstance(value, ast.Name):
-        sources += [
-            binding.value
-            for binding in Lifetimes(context.source).past(value.id, value).bindings
-            if isinstance(binding, ast.Assign)
-        ]
-    elif isinstance(value, ast.Call):
-        sources += context.returns_of(value)
-    for source in sources if steps else ():
-        yield from _origins(context, source, steps - 1)
+        yield Candidate(f"keep the graph that {brief(value)} drops", edits, SAME_FIRST_LOSS)
 
 
 def _unwrapped(context: RepairContext, value: ast.expr) -> list[Edit]:
@@ -99,8 +81,13 @@ def _outermost(context: RepairContext, node: ast.expr) -> ast.expr:
 
 
 def _terms(node: ast.expr) -> Iterator[ast.expr]:
-    for operand in (node.left, node.right) if isinstance(node, ast.BinOp) else ():
-        yield from _terms(operand) if isinstance(operand, ast.BinOp) else (operand,)
+    if not isinstance(node, ast.BinOp):
+        return
+    for operand in (node.left, node.right):
+        if isinstance(operand, ast.BinOp):
+            yield from _terms(operand)
+        else:
+            yield operand
 
 
 def _is_constructor(call: ast.Call) -> bool:
@@ -114,7 +101,7 @@ def _is_meant_as_constant(copy: ast.Call) -> bool:
     return detaches and not is_true(keyword(copy, "requires_grad"))
 
 
-def _is_gradient_read(context: RepairContext, value: ast.expr) -> bool:
+def is_gradient_read(context: RepairContext, value: ast.expr) -> bool:
     """Then the script wants a leaf."""
     names = assigned(context.source.around(value)[0])
     nodes = ast.walk(context.source.scope_of(value))

@@ -5,35 +5,40 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.remedies.values import RemoveDetach
+from gradscope.ops import Trait, of_call
+from gradscope.remedies.backward import BindLoopVariable, NonReentrant
+from gradscope.remedies.old_graphs import FreshDefault, UseFunctionalCall
+from gradscope.remedies.paths import DropOnceDifferentiable, ScalarSeed
+from gradscope.remedies.values import DetachUsed
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
     SAME_FIRST_LOSS,
     SAME_TRAINING,
     BindDefaults,
     Candidate,
+    Decorate,
     Edit,
     Replace,
     SetKeyword,
     inserted_before,
-    renamed,
     suffixed,
 )
 from gradscope.repair.rules.carried import without_retaining
-from gradscope.source.files import called_name, targets_of
+from gradscope.source.calls import parameters_of
+from gradscope.source.files import called_name
 from gradscope.source.syntax import (
+    asks_for_form,
     assigned,
-    binds_globally,
     brief,
     calls_in,
     chain_of,
+    elements,
     has_docstring,
+    keyword,
     reads,
     receiver,
     text,
 )
-
-_LISTS = (ast.List, ast.Tuple, ast.ListComp)
 
 
 def fresh_default(context: RepairContext) -> Iterator[Candidate]:
@@ -49,11 +54,11 @@ def fresh_default(context: RepairContext) -> Iterator[Candidate]:
 
 
 def detach_overwritten_weight(context: RepairContext) -> Iterator[Candidate]:
-    """Overwriting a weight replaces its values and keeps its history, unless that is dropped first."""
+    """Overwriting a weight replaces its values and keeps its graph, unless that is dropped first."""
     call = getattr(context.statement, "value", None)
     weight, calls = chain_of(call) if isinstance(call, ast.Call) else (None, [])
-    if weight is not None and calls and called_name(calls[0]) in ("zero_", "copy_", "fill_"):
-        summary = f"drop the history of {brief(weight)} before it is overwritten"
+    if weight is not None and calls and of_call(called_name(calls[0])).has(Trait.REFILLS):
+        summary = f"drop the graph of {brief(weight)} before it is overwritten"
         yield from without_retaining(context, summary, [suffixed(weight, ".detach_()")])
 
 
@@ -71,69 +76,8 @@ def detach_used(context: RepairContext) -> Iterator[Candidate]:
         yield Candidate(f"detach {brief(places[0])}", [suffixed(place, ".detach()") for place in places], SAME_TRAINING)
 
 
-def register_modules(context: RepairContext) -> Iterator[Candidate]:
-    statement = context.statement
-    assert statement is not None
-    target = next(iter(targets_of(statement)), None) or receiver(getattr(statement, "value", None))
-    name = text(target.value if isinstance(target, ast.Subscript) else target) if target else ""
-    making = [
-        node
-        for node in ast.walk(context.source.scope_of(statement))
-        if isinstance(node, ast.Assign) and text(node.targets[0]) == name
-    ]
-    if len(making) != 1 or not isinstance(value := making[0].value, (*_LISTS, ast.Dict, ast.DictComp)):
-        return
-    kind = ("Parameter" if calls_in(statement, "Parameter") else "Module") + (
-        "List" if isinstance(value, _LISTS) else "Dict"
-    )
-    container = f"{'nn' if binds_globally(context.source.module_of(statement), 'nn') else 'torch.nn'}.{kind}"
-    edit = Replace(value, f"{container}()" if text(value) in ("[]", "{}") else f"{container}($0)", (value,))
-    yield Candidate(f"hold `{name}` in nn.{kind}", [edit], SAME_FIRST_LOSS)
-
-
-def stack_tensors(context: RepairContext) -> Iterator[Candidate]:
-    call = context.call("cut")
-    if (
-        call is None
-        or len(call.args) != 1
-        or not isinstance(call.func, ast.Attribute)
-        or text(call.func.value) != "torch"
-    ):
-        return
-    argument = call.args[0]
-    rows = [node for node in ast.walk(argument) if isinstance(node, _LISTS) and _is_row(context, node, argument)]
-    edits: list[Edit] = [Replace(row, "torch.stack($0)", (row,)) for row in rows]
-    edits += [SetKeyword(call, argument.arg, None) for argument in call.keywords if argument.arg]
-    yield Candidate("combine the tensors with torch.stack", [*edits, renamed(call.func, "stack")], SAME_FIRST_LOSS)
-
-
-def keep_history(context: RepairContext) -> Iterator[Candidate]:
-    """A `detach` may be deliberate, so one is removed only where it leaves the loss with no gradient at all."""
-    node = context.source.node_at(next(iter(context.frames("cut")[-1:]), None))
-    if not isinstance(node, ast.expr) or (
-        isinstance(context.finding.remedy, RemoveDetach) and not context.finding.fatal
-    ):
-        return
-    tensor = None
-    if isinstance(node, ast.Attribute) and node.attr == "data":
-        tensor = node.value
-    elif isinstance(node, ast.Call) and called_name(node) in ("item", "detach"):
-        tensor = receiver(node)
-    elif isinstance(node, ast.Call) and text(node.func) == "float":
-        tensor = node.args[0]
-    if tensor is not None:
-        edit = Replace(node, "$0", (tensor,))
-        yield Candidate(f"keep {brief(tensor)} as a tensor with its history", [edit], SAME_FIRST_LOSS)
-
-
-def reparameterise(context: RepairContext) -> Iterator[Candidate]:
-    call = context.call("cut")
-    if call is not None and isinstance(call.func, ast.Attribute) and call.func.attr == "sample":
-        yield Candidate("draw with rsample()", [renamed(call.func, "rsample")], SAME_FIRST_LOSS)
-
-
 def non_reentrant(context: RepairContext) -> Iterator[Candidate]:
-    if isinstance(context.node, ast.Call) and called_name(context.node).startswith("checkpoint"):
+    if isinstance(context.node, ast.Call) and _takes_reentrant(context, context.node):
         yield Candidate(
             "pass use_reentrant=False", [SetKeyword(context.node, "use_reentrant", "False")], SAME_FIRST_LOSS
         )
@@ -152,7 +96,83 @@ def bind_loop_variables(context: RepairContext) -> Iterator[Candidate]:
         )
 
 
-def _is_row(context: RepairContext, node: ast.AST, table: ast.expr) -> bool:
-    """Whether a list is an item of the table, or of one of its rows."""
-    parent = context.source.parent(node)
-    return node is not table and isinstance(parent, _LISTS) and (parent is table or _is_row(context, parent, table))
+def drop_once_differentiable(context: RepairContext) -> Iterator[Candidate]:
+    """Only where backward uses nothing that forward computed, since that has no graph to differentiate."""
+    for owner in context.calls.nodes:
+        if not isinstance(owner, ast.ClassDef) or owner.name != context.name:
+            continue
+        methods = {method.name: method for method in owner.body if isinstance(method, ast.FunctionDef)}
+        if "backward" not in methods or not _saves_only_inputs_and_outputs(methods):
+            continue
+        for decorator in methods["backward"].decorator_list:
+            if called_name(decorator) == "once_differentiable":
+                edits = [Decorate(methods["backward"], remove=decorator), *context.without_import(decorator)]
+                yield Candidate(f"remove @once_differentiable from `{owner.name}`", edits, SAME_FIRST_LOSS)
+
+
+def scalar_seed(context: RepairContext) -> Iterator[Candidate]:
+    """Respells `torch.ones(1)` or `torch.tensor([1.0])` where it is made, from which other seeds may be computed."""
+    call = context.call("needed")
+    seed = call and (keyword(call, "gradient") or next(iter(call.args), None))
+    if not seed:
+        return
+    pending, seen = [seed], set()
+    while pending:
+        for origin in context.origins(pending.pop()):
+            if origin in seen:
+                continue
+            seen.add(origin)
+            if edit := _as_scalar(origin):
+                yield Candidate(f"give {brief(origin)} no dimensions", [edit], SAME_TRAINING)
+            elif isinstance(origin, (ast.BinOp, ast.UnaryOp)):
+                pending += [child for child in ast.iter_child_nodes(origin) if isinstance(child, ast.expr)]
+            elif (inner := receiver(origin)) is not None:
+                pending.append(inner)
+    yield Candidate(f"give {brief(seed)} no dimensions", [suffixed(seed, ".reshape(())")], SAME_TRAINING)
+
+
+def _as_scalar(node: ast.expr) -> Edit | None:
+    if not isinstance(node, ast.Call) or len(node.args) != 1:
+        return None
+    argument, function = node.args[0], text(node.func)
+    if function == "torch.ones" and text(argument) == "1":
+        return Replace(argument, "()")
+    if not isinstance(argument, ast.List) or len(argument.elts) != 1:
+        return None
+    if function == "torch.tensor":
+        return Replace(argument, "$0", (argument.elts[0],))
+    if (
+        function in ("torch.Tensor", "torch.FloatTensor")
+        and text(argument.elts[0]).lstrip("-").replace(".", "").isdigit()
+    ):
+        return Replace(node, f"torch.tensor({float(text(argument.elts[0]))})")
+    return None
+
+
+def _saves_only_inputs_and_outputs(methods: dict[str, ast.FunctionDef]) -> bool:
+    forward = methods.get("forward")
+    if forward is None or "setup_context" in methods:
+        return forward is not None  # setup_context gets nothing else
+    returned = [node.value for node in ast.walk(forward) if isinstance(node, ast.Return) and node.value is not None]
+    outputs = {text(output) for value in returned for output in elements(value)}
+    allowed = outputs | (set(parameters_of(forward)) - set(assigned(forward)))
+    kept = [argument for call in calls_in(forward, "save_for_backward") for argument in call.args]
+    assignments = (node for node in ast.walk(forward) if isinstance(node, ast.Assign))
+    kept += [node.value for node in assignments if any("." in name for name in assigned(node))]
+    return all(text(value) in allowed or isinstance(value, ast.Constant) or asks_for_form(value) for value in kept)
+
+
+def _takes_reentrant(context: RepairContext, call: ast.Call) -> bool:
+    is_torchs = context.calls.imported_name(call.func).startswith("torch.utils.checkpoint.")
+    return is_torchs or keyword(call, "use_reentrant") is not None
+
+
+RULES = {
+    FreshDefault: (fresh_default,),
+    UseFunctionalCall: (detach_overwritten_weight,),
+    DetachUsed: (detach_used,),
+    NonReentrant: (non_reentrant,),
+    BindLoopVariable: (bind_loop_variables,),
+    DropOnceDifferentiable: (drop_once_differentiable,),
+    ScalarSeed: (scalar_seed,),
+}

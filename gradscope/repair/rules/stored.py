@@ -1,4 +1,4 @@
-"""Values that are kept with their history, where the numbers alone are wanted."""
+"""Values that are kept with their graph, where the numbers alone are wanted."""
 
 from __future__ import annotations
 
@@ -6,15 +6,24 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.diagnose import graphs
+from gradscope.remedies.old_graphs import DetachStored, MakeConstant
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_FIRST_LOSS, SAME_TRAINING, Candidate, Edit, suffixed, without_grad
-from gradscope.repair.rules.carried import without_retaining
-from gradscope.repair.rules.recompute import is_meant_as_constant
+from gradscope.repair.rules.carried import detach_between_iterations, empty_container, without_retaining
+from gradscope.repair.rules.recompute import is_meant_as_constant, move_constant_term
 from gradscope.source.files import called_name, targets_of
 from gradscope.source.flow import drops_history, follow, last_word
-from gradscope.source.syntax import REFERENCES, brief, elements, is_in_place_call, reads, receiver, text, written_by
-
-_COLLECTORS = ("append", "appendleft", "extend", "insert", "add", "put", "setdefault")
+from gradscope.source.syntax import (
+    COLLECTORS,
+    REFERENCES,
+    asks_for_form,
+    brief,
+    elements,
+    is_in_place_call,
+    reads,
+    text,
+    written_by,
+)
 
 
 def detach_stored(context: RepairContext) -> Iterator[Candidate]:
@@ -72,7 +81,7 @@ def _ways_to_store(context: RepairContext, statements: list[ast.stmt]) -> Iterat
     if _wants_number(context, first):
         yield f"keep only the number of {brief(operands[0])}", [suffixed(operand, ".item()") for operand in operands]
     for nodes in (operands, values):
-        yield f"store {brief(nodes[0])} without its history", [suffixed(node, ".detach()") for node in nodes]
+        yield f"store {brief(nodes[0])} without its graph", [suffixed(node, ".detach()") for node in nodes]
 
 
 def _stores_alike(context: RepairContext, statement: ast.stmt) -> Iterator[ast.stmt]:
@@ -89,7 +98,7 @@ def _stored_values(context: RepairContext, statement: ast.stmt) -> list[ast.expr
     value = getattr(statement, "value", None)
     if isinstance(statement, ast.Expr):
         value = (
-            value.args[-1] if isinstance(value, ast.Call) and called_name(value) in _COLLECTORS and value.args else None
+            value.args[-1] if isinstance(value, ast.Call) and called_name(value) in COLLECTORS and value.args else None
         )
     if value is None:
         return []
@@ -112,11 +121,7 @@ def _incoming(context: RepairContext, value: ast.expr) -> list[ast.expr]:
     operands = [
         operand for operand in _operands(value) if text(operand) not in own and not isinstance(operand, ast.Constant)
     ]
-    plain = [
-        operand
-        for operand in operands
-        if not text(operand).startswith("self.") and called_name(operand) not in ("len", "size")
-    ]
+    plain = [operand for operand in operands if not text(operand).startswith("self.") and not asks_for_form(operand)]
     known: list[ast.expr] = [
         operand for operand in plain if isinstance(operand, REFERENCES) and _carries(context, operand)
     ]
@@ -128,28 +133,24 @@ def _operands(node: ast.expr) -> list[ast.expr]:
 
 
 def _wants_number(context: RepairContext, statement: ast.stmt) -> bool:
-    """A number changes the type, so the trial must be able to reach all the code that reads it."""
+    """A number is another type, so the source must show that every reader takes one."""
+    if not isinstance(statement, (ast.Expr, ast.AugAssign)) or not context.readers.accept_numbers(statement):
+        return False
     if context.finding.code == "needs-detach":
         refused = next(failure for failure in context.record.failures if failure.fatal)
-        scalars = all(not operand.shape for operand in refused.operands)
-        return scalars and refused.op in ("numpy", "__array__") and isinstance(statement, ast.Expr)
+        return all(not operand.shape for operand in refused.operands)
     roots = [context.graph.nodes[root] for root in context.graph.roots]
-    if (
-        context.finding.code != "graph-growth"
-        or not context.is_whole
-        or not roots
-        or not all(map(graphs.is_scalar, roots))
-    ):
-        return False
-    if isinstance(statement, ast.AugAssign):
-        name = text(statement.target)
-        users = (context.source.parent(place) for place in reads(context.source.module_of(statement), name))
-        return not any(isinstance(user, ast.Attribute) for user in users)
-    return isinstance(statement, ast.Expr) and receiver(statement.value) is not None
+    return context.finding.code == "graph-growth" and bool(roots) and all(map(graphs.is_scalar, roots))
 
 
 def _is_used_at_once(context: RepairContext, statement: ast.stmt) -> bool:
-    """Whether this iteration's own loss is computed from what is stored, which must then keep its history for now."""
+    """Whether this iteration's own loss is computed from what is stored, which must then keep its graph for now."""
     names = [text(target) for target in targets_of(statement)]
     later = [other for other in context.source.following(statement) if context.holds(other, context.live_statements)]
     return any(reads(other, name) for other in later for name in names)
+
+
+RULES = {
+    DetachStored: (detach_stored, detach_between_iterations, empty_container),
+    MakeConstant: (move_constant_term, make_constant),
+}

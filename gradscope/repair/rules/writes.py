@@ -5,16 +5,19 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradscope.ops import Trait, of_call
 from gradscope.record.places import Stack
+from gradscope.remedies.writes import DropInplace, OutOfPlace
 from gradscope.repair.aliases import risk_of_rebinding, risk_of_result
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_TRAINING, AliasRisk, Candidate, Edit, Replace, SetKeyword, renamed
+from gradscope.repair.rules.copies import clone_saved, clone_view
+from gradscope.repair.rules.modes import constrain_leaf, initialise_leaf
 from gradscope.source.files import called_name, targets_of
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import NAMESPACES, brief, chain_of, is_in_place_call, is_true, keyword, text
 
 _ACTIVATIONS_WITH_FLAG_FIRST = ("ReLU", "ReLU6", "SiLU", "SELU", "Mish", "Hardswish", "Hardsigmoid")
-_NO_NEW_TENSOR_FORM = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "fill_diagonal_", "bernoulli_"}
 _MOST_SUSPECTS = 3
 
 
@@ -41,7 +44,9 @@ def drop_inplace(context: RepairContext) -> Iterator[Candidate]:
             yield _using_result(context, summary, [SetKeyword(call, name, None)], target, call)
             return
     suspects = _inplace_modules(context)
-    groups = [[call] for call in suspects[:_MOST_SUSPECTS]] + [suspects] * (len(suspects) > 1)
+    groups = [[call] for call in suspects[:_MOST_SUSPECTS]]
+    if len(suspects) > 1:
+        groups.append(suspects)
     for group in groups:
         lines = ", ".join(str(call.lineno) for call in group)
         edits, alias_risk = list(map(_not_in_place, group)), _risk_of_modules(context, group, call)
@@ -51,7 +56,7 @@ def drop_inplace(context: RepairContext) -> Iterator[Candidate]:
 def _without_underscores(context: RepairContext, summary: str, call: ast.Call) -> Iterator[Candidate]:
     chains = (chain_of(outer) for outer in context.source.ancestors(call) if isinstance(outer, ast.Call))
     target, calls = [(call, []), *(chain for chain in chains if call in chain[1])][-1]
-    if not calls or any(called_name(link) in _NO_NEW_TENSOR_FORM for link in calls):
+    if not calls or any(of_call(called_name(link)).has(Trait.REFILLS) for link in calls):
         return
     if text(target) in NAMESPACES:
         target = next(iter(calls[0].args), target)
@@ -81,7 +86,7 @@ def _risk_of_modules(context: RepairContext, makers: list[ast.Call], faulty: ast
         if getattr(store, "value", None) in makers
         for target in targets_of(store)
     }
-    calls = [node for node in context.nodes if isinstance(node, ast.Call) and called_name(node) in names]
+    calls = [node for node in context.calls.nodes if isinstance(node, ast.Call) and called_name(node) in names]
     if _writes_to_argument(context):
         calls.append(faulty)
     found = (
@@ -116,8 +121,8 @@ def _inplace_modules(context: RepairContext) -> list[ast.Call]:
     path = [word for word in stack.module.split(".") if not word.isdigit()]
     flagged = [
         node
-        for node in context.nodes
-        if isinstance(node, ast.Call) and called_name(node)[:1].isupper() and _has_flag(node)
+        for node in context.calls.nodes
+        if isinstance(node, ast.Call) and _has_flag(node) and not _is_functional(context, node)
     ]
     for word in path[::-1]:
         if named := [
@@ -144,3 +149,13 @@ def _not_in_place(call: ast.Call) -> Edit:
     if keyword(call, "inplace") is not None:
         return SetKeyword(call, "inplace", None)
     return Replace(call, "$0($1)" if len(call.args) > 1 else "$0()", (call.func, *call.args[:-1]))
+
+
+def _is_functional(context: RepairContext, call: ast.Call) -> bool:
+    return context.calls.imported_name(call.func).startswith("torch.nn.functional.")
+
+
+RULES = {
+    OutOfPlace: (constrain_leaf, out_of_place, drop_inplace, clone_saved, clone_view, initialise_leaf),
+    DropInplace: (drop_inplace, clone_saved),
+}
