@@ -51,9 +51,9 @@ def test_wrapping_is_found_in_the_forward_of_a_criterion(tmp_path):
     "lines",
     [
         ["loss = torch.tensor((net(x).argmax(1) == 0).float().mean().item(), requires_grad=True)"],
-        ["loss = net[2](net[:2](x).detach().requires_grad_()).sum()"],
+        ["hidden = net[:2](x).detach().requires_grad_()", "loss = net[2](hidden).sum()", "print(hidden.grad)"],
     ],
-    ids=["no derivative", "leaf within the model"],
+    ids=["no derivative", "leaf whose gradient is read"],
 )
 def test_other_cuts_are_left_alone(tmp_path, lines):
     outcome = repair(tmp_path, training(*lines))
