@@ -1,4 +1,4 @@
-"""The places where history was dropped: which of them reach a loss, and how to speak of each."""
+"""The places where a value lost its `grad_fn`: which of them reach a loss, and how to describe each."""
 
 from __future__ import annotations
 
@@ -7,26 +7,34 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gradscope.diagnose.evidence import Evidence, gather, some
-from gradscope.diagnose.phrases import listed
+from gradscope.diagnose.phrases import listed, verb
 from gradscope.findings import Annotation, Site
 from gradscope.record.facts import Cut
-from gradscope.record.graph import ParameterId
+from gradscope.record.graph import CutId, ParameterId
 from gradscope.record.places import Span, StackId
 from gradscope.remedies import Remedy
 from gradscope.remedies.backward import CreateGraph
+from gradscope.remedies.paths import ClearCache, ConnectedZero, EnableGrad, RebindInsteadOfData, UnwrapParameter
 from gradscope.remedies.values import KeepTensor, RemoveDetach, Rsample, StackTensors
-from gradscope.source.files import FUNCTIONS, called_name, span_of
+from gradscope.source.files import FUNCTIONS, called_name, span_of, variables_in
 from gradscope.source.flow import Flow, drops_value, follow, last_word
 
+INFERRED = "past this line the value is not a tensor, so its path to the loss is inferred from the source"
 _SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
-INFERRED = "past this line the value is not a tensor, so its way to the loss is inferred from the source"
+_FUNCTIONAL_CALL = "pass computed weights with torch.func.functional_call"
 
 
 @dataclass(frozen=True)
 class CutPath:
-    mark: Cut
+    """A cut, and the parameters whose values pass through it."""
+
+    cut: Cut
     sources: set[ParameterId]
-    escape: Cut | None = None  # through which it left torch, when the way on from there is inferred
+    escape: Cut | None = None  # through which the value left torch, when its path from there is inferred
+
+    @property
+    def mark(self) -> Cut:
+        return self.cut
 
 
 @dataclass(frozen=True)
@@ -37,195 +45,206 @@ class Account:
     cause: Site | None
     sites: tuple[Site, ...]
     names: tuple[str, ...]
-    advice: Remedy | str
+    remedy: Remedy | str
     notes: tuple[str, ...]
-    aside: Annotation
+    annotation: Annotation
+
+    @property
+    def advice(self) -> Remedy | str:
+        return self.remedy
+
+    @property
+    def aside(self) -> Annotation:
+        return self.annotation
 
 
-def observed(evidence: Evidence, marks: Iterable[int]) -> list[CutPath]:
-    """The layers of one no_grad block count as a single cut, at the first of them."""
-    found: dict[int, CutPath] = {}
-    for index in marks:
-        mark = evidence.record.cuts[index]
-        head = index if mark.head is None else mark.head
-        if mark.kind != "nonfinite":
-            found.setdefault(head, CutPath(evidence.record.cuts[head], set())).sources.update(mark.sources)
+def observed(evidence: Evidence, cut_ids: Iterable[CutId]) -> list[CutPath]:
+    """The paths through these cuts. The layers of one no_grad block count as a single cut, at the first of them."""
+    found: dict[CutId, CutPath] = {}
+    for index in cut_ids:
+        cut = evidence.record.cuts[index]
+        head = index if cut.head is None else cut.head
+        if cut.kind != "nonfinite":
+            found.setdefault(head, CutPath(evidence.record.cuts[head], set())).sources.update(cut.sources)
     return list(found.values())
 
 
 def escapes(evidence: Evidence) -> list[tuple[CutPath, Flow]]:
     """Values that became Python numbers or arrays, with where the source takes them."""
     found = []
-    for mark in evidence.record.cuts:
-        if mark.kind == "escape":
-            flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
-            first = [CutPath(mark, mark.sources)] if mark.sources else observed(evidence, mark.after)
-            found += [(CutPath(cut.mark, cut.sources, mark), flow) for cut in first]
+    for escape in evidence.record.cuts:
+        if escape.kind == "escape":
+            flow = follow(evidence.source, evidence.stack(escape.stack).frames, drops_value)
+            paths = [CutPath(escape, escape.sources)] if escape.sources else observed(evidence, escape.after)
+            found += [(CutPath(path.cut, path.sources, escape), flow) for path in paths]
     return found
 
 
 def inferred(evidence: Evidence, call: StackId) -> list[CutPath]:
     """The escapes that the source leads to a backward call."""
-    nodes = [evidence.source.node_at(span) for span in evidence.stack(call).frames]
-    by_framework = len(nodes) == 1 and evidence.stack(call).library.partition(".")[0] not in ("", "torch")
+    stack = evidence.stack(call)
+    nodes = [evidence.source.node_at(span) for span in stack.frames]
+    by_framework = len(nodes) == 1 and stack.library.partition(".")[0] not in ("", "torch")
 
-    def arrives(cut: CutPath, flow: Flow) -> bool:
-        assert cut.escape is not None
-        ours = evidence.stack(cut.escape.stack).frames
-        shared = [a == b for a, b in zip(ours, evidence.stack(call).frames, strict=False)]
-        depth = shared.index(False) if False in shared else len(shared)
+    def arrives(path: CutPath, flow: Flow) -> bool:
+        assert path.escape is not None
+        frames = evidence.stack(path.escape.stack).frames
+        shared = [ours == theirs for ours, theirs in zip(frames, stack.frames, strict=False)]
+        depth = [*shared, False].index(False)
         return any(node in flow.carriers for node in nodes[depth:]) or (by_framework and flow.returned)
 
-    return [cut for cut, flow in escapes(evidence) if arrives(cut, flow)]
+    return [path for path, flow in escapes(evidence) if arrives(path, flow)]
 
 
-def likeliest(evidence: Evidence, cuts: list[CutPath]) -> CutPath | None:
+def likeliest(evidence: Evidence, paths: list[CutPath]) -> CutPath | None:
     """Of several cuts on the way to one loss, the one least likely to be meant."""
 
-    def rank(cut: CutPath) -> tuple[bool, bool, bool, int]:
-        frozen = cut.mark.kind == "frozen"
-        trained = any(map(evidence.is_trained, cut.sources))
-        return trained, not frozen, cut.mark.from_history, -cut.mark.order if frozen else cut.mark.order
+    def rank(path: CutPath) -> tuple[bool, bool, bool, int]:
+        frozen = path.cut.kind == "frozen"
+        trained = any(map(evidence.is_trained, path.sources))
+        return trained, not frozen, path.cut.from_history, -path.cut.order if frozen else path.cut.order
 
-    return max(cuts, key=rank, default=None)
-
-
-def is_reentrant(evidence: Evidence, cut: CutPath) -> bool:
-    return cut.mark.kind == "grad-mode" and "reentrant" in evidence.stack(cut.mark.stack).within
+    return max(paths, key=rank, default=None)
 
 
-def switch_around(evidence: Evidence, stack: StackId) -> Span | None:
+def is_reentrant(evidence: Evidence, path: CutPath) -> bool:
+    return path.cut.kind == "grad-mode" and "reentrant" in evidence.stack(path.cut.stack).within
+
+
+def is_comparison(cut: Cut) -> bool:
+    return cut.kind == "discrete" and cut.op.strip("_") in ("gt", "ge", "lt", "le", "eq", "ne")
+
+
+def switch_around(evidence: Evidence, stack: StackId, switches: tuple[str, ...] = _SWITCHES) -> Span | None:
     """The `with` statement or decorator that turned grad mode off for a call."""
     for span in evidence.stack(stack).frames[::-1]:
         for node in evidence.source.ancestors(evidence.source.node_at(span)):
-            items = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
-            for item in node.decorator_list if isinstance(node, FUNCTIONS) else items:
-                if called_name(item) in _SWITCHES:
-                    return span_of(item, span)
+            for context in _contexts_of(node):
+                if called_name(context) in switches:
+                    return span_of(context, span)
             if isinstance(node, FUNCTIONS):
                 break
     return None
 
 
-def account_of(evidence: Evidence, cut: CutPath, node: int | None = None) -> Account:
-    mark = cut.mark
-    flow = follow(evidence.source, evidence.stack(mark.stack).frames, drops_value)
-    owners = evidence.owners(cut.sources)
-    what, advice = _wording(evidence, cut, owners)
-    cause = evidence.site(mark.stack, f"{what} drops the history here", "cut")
-    sites: tuple[Site, ...] = ()
-    if mark.kind == "frozen":
-        cause = evidence.site(mark.stack, f"{listed(owners)} frozen here", "cut")
-    elif mark.kind == "grad-mode":
-        switch = switch_around(evidence, mark.stack)
-        seen = evidence.source.node_at(evidence.span(mark.switch))
-        if switch is None and (isinstance(seen, ast.With) or called_name(seen) in _SWITCHES):
-            switch = evidence.span(mark.switch)
-        computed = evidence.site(mark.stack, "computed here with grad mode off", "cut")
-        switched = Site(switch, "grad mode is switched off here", "switched") if switch else None
-        cache = next(
-            (
-                step
-                for step in flow.steps
-                if step.kind == "store" and _is_guarded(evidence, step.statement, step.target)
-            ),
-            None,
-        )
-        if cache is not None:
-            cause = evidence.site(
-                mark.stack,
-                f"`{cache.target}` is filled here with grad mode off, and used later",
-                "stored",
-                mark.iteration,
-                cache.span,
-            )
-            sites = some(switched)
-            advice = f"clear `{cache.target}` after evaluation, or cache only while torch.is_grad_enabled()"
-        else:
-            cause, sites = (switched, some(computed)) if switched else (computed, ())
-            if switch and not isinstance(
-                evidence.source.parent(evidence.source.node_at(switch) or ast.Pass()), (ast.withitem, *FUNCTIONS)
-            ):
-                advice = "switch grad mode on again before training; `with torch.no_grad():` does that by itself"
-    left = evidence.site(cut.escape.stack, "and it leaves torch here", "cut") if cut.escape else None
-    if left and cause and left.line != cause.line:
-        sites += (left,)
-    read = evidence.names_at(mark.stack)
-    callers = [name for span in evidence.stack(mark.stack).frames[-2:-1] for name in evidence.source.names_in(span)]
-    names = gather(owners[:2] if mark.kind == "frozen" else (), read[:2], flow.names()[:3], owners[:1], callers, read)
-    aside = Annotation("cut", what, evidence.span(mark.stack), node, ", ".join(owners[:3]))
-    return Account(what, cause, sites, names, advice, (INFERRED,) if cut.escape else (), aside)
+def _contexts_of(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.With):
+        return [item.context_expr for item in node.items]
+    if isinstance(node, FUNCTIONS):
+        return node.decorator_list
+    return []
+
+
+def account_of(evidence: Evidence, path: CutPath, node: int | None = None) -> Account:
+    """Describe a cut. `node` is where its result enters the graph that the picture will show."""
+    cut, frames = path.cut, evidence.stack(path.cut.stack).frames
+    flow, owners = follow(evidence.source, frames, drops_value), evidence.owners(path.sources)
+    what, remedy = _wording(evidence, path, owners)
+    cause, sites = evidence.site(cut.stack, "the graph is cut here", "cut"), some()
+    read = evidence.names_at(cut.stack)
+    callers = [name for span in frames[-2:-1] for name in evidence.source.names_in(span)]
+    names = gather(read[:2], flow.names()[:3], owners[:1], callers, read)
+    if cut.kind == "frozen":
+        cause = evidence.site(cut.stack, f"{listed(owners)} {verb(owners, 'is', 'are')} frozen here", "cut")
+        names = gather(owners[:2], names)
+    elif cut.kind == "grad-mode":
+        cause, sites, remedy = _blame_grad_mode(evidence, cut, flow, remedy)
+    notes: tuple[str, ...] = ()
+    if path.escape is not None:
+        notes = (INFERRED,)
+        left = evidence.site(path.escape.stack, "and it leaves torch here", "cut")
+        if left and cause and left.line != cause.line:
+            sites += (left,)
+    annotation = Annotation("cut", what, evidence.span(cut.stack), node, ", ".join(owners[:3]))
+    return Account(what, cause, sites, names, remedy, notes, annotation)
+
+
+def _blame_grad_mode(
+    evidence: Evidence, cut: Cut, flow: Flow, remedy: Remedy | str
+) -> tuple[Site | None, tuple[Site, ...], Remedy | str]:
+    """The cause, the other sites and the remedy of a value that was computed with grad mode off."""
+    source = evidence.source
+    switch, seen = switch_around(evidence, cut.stack), source.node_at(evidence.span(cut.switch))
+    if switch is None and (isinstance(seen, ast.With) or called_name(seen) in _SWITCHES):
+        switch = evidence.span(cut.switch)
+    switched = evidence.site(None, "grad mode is switched off here", "switched", None, switch)
+    for step in flow.steps:
+        if step.kind == "store" and _is_guarded(evidence, step.statement, step.target):
+            label = f"`{step.target}` is filled here with grad mode off, and used later"
+            cached = evidence.site(cut.stack, label, "stored", cut.iteration, step.span)
+            return cached, some(switched), ClearCache(step.target)
+    computed = evidence.site(cut.stack, "computed here with grad mode off", "cut")
+    if switched is None:
+        return computed, (), remedy
+    if not isinstance(source.parent(source.node_at(switch) or ast.Pass()), (ast.withitem, *FUNCTIONS)):
+        remedy = "switch grad mode on again before training; `with torch.no_grad():` does that by itself"
+    return switched, some(computed), remedy
 
 
 def _is_guarded(evidence: Evidence, statement: ast.stmt, target: str) -> bool:
-    tests = (ast.unparse(one.test) for one in evidence.source.within_function(statement) if isinstance(one, ast.If))
-    return any(last_word(target) in test for test in tests)
+    """Whether a store runs only under a test of its own target, as that of a cache does."""
+    tests = (node.test for node in evidence.source.within_function(statement) if isinstance(node, ast.If))
+    return any(last_word(target) in ast.unparse(test) for test in tests)
 
 
-def _wording(evidence: Evidence, cut: CutPath, owners: list[str]) -> tuple[str, Remedy | str]:
-    mark, op = cut.mark, cut.mark.op.strip("_")
-    if cut.escape is not None and cut.escape.op in ("numpy", "__array__"):
-        return (
-            "the way through NumPy",
-            "do this computation with torch's own functions, so that it stays in the graph",
-        )
-    node = evidence.source.node_at(evidence.span(mark.stack))
-    if mark.kind == "escape" and op == "float" and isinstance(node, ast.Call) and called_name(node) != op:
-        return f"`{ast.unparse(node.func)}(...)`", KeepTensor("")
-    if mark.kind == "grad-mode" and "loading" in evidence.stack(mark.stack).within:
-        return "`load_state_dict`", "pass computed weights with torch.func.functional_call"
-    if mark.kind == "data" and evidence.stack(mark.stack).library.startswith("torch.nn.utils"):
-        return "copying into parameters", "pass computed weights with torch.func.functional_call"
-    if mark.kind == "escape":
-        call = f"{op}()" if op in ("float", "int") else f".{op}()"
-        return f"`{call}`", KeepTensor("", call)
-    if mark.kind == "detach" and evidence.stack(mark.stack).library == "torch.nn.modules.module":
-        return "`state_dict()`", "use named_parameters(): the tensors of a state_dict are detached"
+def _wording(evidence: Evidence, path: CutPath, owners: list[str]) -> tuple[str, Remedy | str]:
+    """What makes the cut, and the remedy."""
+    cut, op = path.cut, path.cut.op.strip("_")
+    node = evidence.source.node_at(evidence.span(cut.stack))
+    if path.escape is not None and path.escape.op in ("numpy", "__array__"):
+        return "the conversion to NumPy", "do this computation with torch functions, so that it stays in the graph"
+    if wording := _wording_in_library(evidence, cut):
+        return wording
+    if cut.kind == "escape":
+        return _wording_of_escape(op, node)
+    if cut.kind == "copy" and op in ("tensor", "as_tensor", "new_tensor", "asarray"):
+        return _wording_of_copy(op, node)
     if op == "Variable":
         return "`Variable(...)`", RemoveDetach("", "Variable(...)")
-    if mark.kind == "discrete" and op in ("gt", "ge", "lt", "le", "eq", "ne"):
-        return (
-            "the comparison",
-            "a comparison has no derivative: give the loss the scores themselves, or their sigmoid",
-        )
-    if mark.kind == "copy" and op in ("tensor", "as_tensor", "new_tensor", "asarray"):
-        return f"`torch.{op}(...)`", StackTensors("")
+    if is_comparison(cut):
+        return "the comparison", "a comparison has no derivative: give the loss the scores themselves, or their sigmoid"
     wordings: dict[str, tuple[str, Remedy | str]] = {
         "detach": ("`.detach()`", RemoveDetach("")),
         "data": ("`.data`", RemoveDetach("", ".data")),
-        "set-data": (
-            "assigning to `.data`",
-            "bind the name to the new tensor instead; autograd does not record .data",
-        ),
-        "parameter": (
-            "`nn.Parameter(...)`",
-            "use the computed tensor as it is, since a Parameter starts a new graph;"
-            " torch.func.functional_call runs a module with it",
-        ),
-        "cast": (
-            "the cast to integers",
-            "keep the value in floating point; to round it, use `x + (x.round() - x).detach()`",
-        ),
+        "set-data": ("assigning to `.data`", RebindInsteadOfData("")),
+        "parameter": ("`nn.Parameter(...)`", UnwrapParameter("")),
+        "cast": ("the cast to integers", "keep it in floating point; to round it, use `x + (x.round() - x).detach()`"),
         "sample": ("`sample()`", Rsample("")),
-        "grad-mode": (
-            "switching grad mode off",
-            "compute this with grad mode on, or under torch.enable_grad(); to hold weights still,"
-            " use requires_grad_(False) on them",
-        ),
-        "gradient": (
-            "a backward call without create_graph",
-            CreateGraph(""),
-        ),
-        "frozen": (
-            "freezing",
-            f"unfreeze {listed(owners)} before it is to be trained again, by undoing what this line does",
-        ),
+        "grad-mode": ("switching grad mode off", EnableGrad("")),
+        "gradient": ("a backward call without create_graph", CreateGraph("")),
+        "frozen": ("freezing", f"call requires_grad_(True) on {listed(owners)} before training, to undo this line"),
     }
-    return wordings.get(
-        mark.kind,
-        (
-            f"`{op}`",
-            f"`{op}` has no derivative: give the loss the scores themselves,"
-            " their softmax, or a straight-through estimate",
-        ),
-    )
+    remedy = f"`{op}` has no derivative: give the loss the scores, their softmax, or a straight-through estimator"
+    return wordings.get(cut.kind, (f"`{op}`", remedy))
+
+
+def _wording_in_library(evidence: Evidence, cut: Cut) -> tuple[str, str] | None:
+    """The wording for a cut that one of torch's own functions makes, where the script shows no detach to remove."""
+    stack = evidence.stack(cut.stack)
+    if cut.kind == "grad-mode" and "loading" in stack.within:
+        return "`load_state_dict`", _FUNCTIONAL_CALL
+    if cut.kind == "data" and stack.library.startswith("torch.nn.utils"):
+        return "copying into parameters", _FUNCTIONAL_CALL
+    if cut.kind == "detach" and stack.library == "torch.nn.modules.module":
+        return "`state_dict()`", "use named_parameters(): the tensors of a state_dict are detached"
+    if cut.kind in ("detach", "data") and stack.library and not stack.library.startswith("torch.autograd"):
+        remedy = f"`{stack.library}` detaches the value: use a differentiable function in the place of this call"
+        return f"a detach inside `{stack.library}`", remedy
+    return None
+
+
+def _wording_of_escape(op: str, node: ast.AST | None) -> tuple[str, Remedy]:
+    if op == "float" and isinstance(node, ast.Call) and called_name(node) != op:
+        return f"`{ast.unparse(node.func)}(...)`", KeepTensor("")
+    call = f"{op}()" if op in ("float", "int") else f".{op}()"
+    return f"`{call}`", KeepTensor("", call)
+
+
+def _wording_of_copy(op: str, node: ast.AST | None) -> tuple[str, Remedy | str]:
+    if not isinstance(node, ast.Call) or not node.args:
+        return f"`{op}(...)`", StackTensors("")
+    what, data = f"`{ast.unparse(node.func)}(...)`", node.args[0]
+    if not variables_in(data):  # the only tensor in the call gives the type and the device
+        template = ast.unparse(node.func.value) if isinstance(node.func, ast.Attribute) else ""
+        return f"the constant from {what}", ConnectedZero(template)
+    return what, StackTensors("")

@@ -20,7 +20,6 @@ from gradscope.source.files import Source, called_name, targets_of
 from gradscope.source.flow import Flow, Step, drops_history, follow, last_word, stores_into
 
 MOST_NAMES = 8
-_MODEL_CODE = ("forward", "__call__")
 
 
 class Evidence:
@@ -48,12 +47,12 @@ class Evidence:
 
     def apart(self, first: StackId, second: StackId) -> tuple[Span | None, Span | None]:
         """The lines that tell two calls apart, which are their callers' when both go through one helper."""
-        one, other = self.stack(first), self.stack(second)
-        if one.span == other.span:
-            for pair in zip(one.frames, other.frames, strict=False):
+        this, other = self.stack(first), self.stack(second)
+        if this.span == other.span:
+            for pair in zip(this.frames, other.frames, strict=False):
                 if pair[0] != pair[1]:
                     return pair
-        return one.span, other.span
+        return this.span, other.span
 
     def graph(self, call: Backward | None) -> Graph | None:
         return None if call is None or call.graph is None else self.record.graphs[call.graph]
@@ -68,7 +67,7 @@ class Evidence:
         )
 
     def flow(self, stack: StackId | None) -> Flow:
-        """Where the tensor made at a stack goes with its history."""
+        """Where the tensor made at a stack goes with its graph."""
         if stack is None:
             return Flow()
         if stack not in self._flows:
@@ -78,8 +77,42 @@ class Evidence:
     def binding(self, stack: StackId | None, depth: int = -1) -> Step | None:
         """Where a value gets the name by which the user thinks of it: outside any model's code, or at `depth`."""
         steps = self.flow(stack).steps
-        named = (step for step in steps if step.span.function not in _MODEL_CODE or step.depth == depth)
-        return next((step for step in named if not _fills_result(step, steps)), steps[0] if steps else None)
+        for step in steps:
+            in_model = step.depth != depth and self.is_in_module_call(stack, step.depth)
+            if not in_model and not _fills_result(step, steps):
+                return step
+        return next(iter(steps), None)
+
+    def loops(self, stack: StackId | None) -> list[ast.AST]:
+        """The loops that a call runs in, outermost first."""
+        return [loop for _, loop in self.source.loops(self.stack(stack).frames)]
+
+    def is_in_module_call(self, stack: StackId | None, depth: int) -> bool:
+        """Whether the frame at this depth of a stack runs inside the call of an nn.Module."""
+        frames = self.stack(stack).frames
+        return any(
+            (frames[:at], frames[at].function) in self._calls_in_modules or self._is_called_as_object(frames, at)
+            for at in range(min(depth + 1, len(frames)))
+        )
+
+    @cached_property
+    def _calls_in_modules(self) -> set[tuple[tuple[Span, ...], str]]:
+        """The functions, each with its callers, that themselves called torch while a module was running."""
+        stacks = (stack for stack in self.record.stacks if stack.frames and stack.module and not stack.library)
+        return {(stack.frames[:-1], stack.frames[-1].function) for stack in stacks} - {((), "<module>")}
+
+    def _is_called_as_object(self, frames: tuple[Span, ...], depth: int) -> bool:
+        """Whether a frame is a method that ran because its object was called, as in `model(x)`."""
+        method = self.source.function_at(frames[depth])
+        if not depth or method is None or not isinstance(self.source.parent(method), ast.ClassDef):
+            return False
+        call = self.source.node_at(frames[depth - 1])
+        if not isinstance(call, ast.Call) or method.name in ("__init__", called_name(call)):
+            return False
+        # A framework's call, such as `trainer.fit(model)`, also runs methods that it does not name.
+        return any(stack.frames[:depth] == frames[:depth] and stack.module for stack in self.record.stacks) and not any(
+            stack.frames[:depth] == frames[:depth] and not stack.module for stack in self.record.stacks
+        )
 
     def store(self, stack: StackId | None, holders: Iterable[str]) -> Step | None:
         """The statement that put the value made at `stack` into one of these attributes or containers."""
@@ -91,7 +124,7 @@ class Evidence:
             if last_word(step.target) in {last_word(holder) for holder in holders}:
                 return step
         for step in stores:
-            if last_word(step.target) in words or (step.kind == "collect" and any("[" in one for one in holders)):
+            if last_word(step.target) in words or (step.kind == "collect" and any("[" in holder for holder in holders)):
                 return step
         kept = (holder for holder in holders if "." in holder or "[" in holder)
         return next((step for holder in kept for step in stores_into(self.source, last_word(holder))), None)
@@ -102,7 +135,7 @@ class Evidence:
         """Of a tensor's names, one that the code on this stack spells out, and where."""
         frames = self.stack(stack).frames
         names = [Name(readable(name.text), name.frame) for name in names]
-        for name in sorted(names, key=lambda one: one.frame if outermost else -one.frame):
+        for name in sorted(names, key=lambda name: name.frame if outermost else -name.frame):
             for text in (name.text, re.sub(r"(\[[^]]*\])+$", "", name.text)):
                 if name.frame < len(frames) and self.source.mentions(frames[name.frame], text):
                     return text, self.source.narrow(frames[name.frame], text)
@@ -128,28 +161,38 @@ class Evidence:
 
     def owners(self, parameters: Iterable[ParameterId]) -> list[str]:
         """The fewest module names that cover just these parameters."""
-        chosen = set(parameters)
-        others = {
-            prefix
-            for index, one in enumerate(self.record.parameters)
-            if index not in chosen
-            for prefix in (*_prefixes(one.name), *_prefixes(one.other_name))
-        }
-        names = [self.parameter_name(index) for index in sorted(chosen)]
-        models = [
-            readable(self.record.parameters[index].model) or name
-            for index, name in zip(sorted(chosen), names, strict=True)
-        ]
-        covering = (
-            next((prefix for prefix in _prefixes(name) if prefix not in others and len(prefix) >= len(model)), None)
-            for name, model in zip(names, models, strict=True)
-        )
-        return list(dict.fromkeys(found or _owner(name) for found, name in zip(covering, names, strict=True)))
+        return list(dict.fromkeys(self._owner_of_each(set(parameters)).values()))
 
-    def birthplace(self, parameter: ParameterId) -> Span | None:
-        """The line that gave a parameter its place in the model, rather than a factory that many lines call."""
+    def _owner_of_each(self, chosen: set[ParameterId]) -> dict[ParameterId, str]:
+        if not chosen:
+            return {}
+        shared_with_others = {
+            prefix
+            for index, parameter in enumerate(self.record.parameters)
+            if index not in chosen
+            for prefix in (*_prefixes(parameter.name), *_prefixes(parameter.other_name))
+        }
+        owners = {}
+        for index in sorted(chosen):
+            name = self.parameter_name(index)
+            model = readable(self.record.parameters[index].model) or name
+            covering = (prefix for prefix in _prefixes(name) if len(prefix) >= len(model))
+            owners[index] = next((prefix for prefix in covering if prefix not in shared_with_others), _owner(name))
+        return owners
+
+    def by_owner(self, parameters: set[ParameterId]) -> dict[str, set[ParameterId]]:
+        """The parameters under each of the names that `owners` gives for them."""
+        groups: dict[str, set[ParameterId]] = {}
+        for index, owner in self._owner_of_each(parameters).items():
+            groups.setdefault(owner, set()).add(index)
+        return groups
+
+    def creation_of(self, parameter: ParameterId, owner: str) -> Span | None:
+        """The line that puts a parameter's owner into the model, rather than a class or factory that many lines use."""
         facts = self.record.parameters[parameter]
-        return self.assignment_of(facts.name, self.stack(facts.born).frames[::-1]) or self.span(facts.born)
+        frames = self.stack(facts.born).frames[::-1]
+        attribute = last_word(owner.rstrip(".0123456789"))
+        return self.assignment_of(attribute, frames) or self.assignment_of(facts.name, frames) or self.span(facts.born)
 
     def assignment_of(self, name: str, frames: Iterable[Span]) -> Span | None:
         """The first of these frames whose statement assigns to a part of a dotted name."""
@@ -165,7 +208,7 @@ class Evidence:
     def optimizer_name(self, optimizer: int) -> str:
         facts = self.record.optimizers[optimizer]
         call = self.source.node_at(self.span(facts.stepped))
-        alone = sum(self.span(one.stepped) == self.span(facts.stepped) for one in self.record.optimizers) == 1
+        alone = sum(self.span(other.stepped) == self.span(facts.stepped) for other in self.record.optimizers) == 1
         if alone and isinstance(call, ast.Call) and called_name(call) == "step" and not call.args:
             return ast.unparse(call.func).removesuffix(".step")
         step = None if facts.name and facts.name != facts.kind else self.binding(facts.born)
@@ -179,6 +222,13 @@ class Evidence:
 
     def parameters_where(self, condition: Callable[[ParameterStatus], object]) -> set[ParameterId]:
         return {index for index, status in enumerate(self.statuses) if condition(status)}
+
+    def held_by(self, optimizer: int) -> set[ParameterId]:
+        return self.parameters_where(lambda status: optimizer in status.facts.optimizers)
+
+    @cached_property
+    def stepping_optimizers(self) -> list[int]:
+        return [index for index, optimizer in enumerate(self.record.optimizers) if optimizer.steps]
 
     @cached_property
     def statuses(self) -> list[ParameterStatus]:
@@ -202,6 +252,10 @@ class Evidence:
         calls = [call for summary in self.record.calls for call in (summary.first, *summary.later)]
         return [call for call in calls if call.graph is not None]
 
+    @cached_property
+    def kept_graphs(self) -> list[tuple[Backward, Graph]]:
+        return [(call, graph) for call in self.kept_calls if (graph := self.graph(call))]
+
 
 def readable(name: str) -> str:
     return name.replace("._orig_mod", "")
@@ -218,7 +272,7 @@ def gather(*groups: Iterable[str] | str) -> tuple[str, ...]:
 
 def _fills_result(step: Step, steps: list[Step]) -> bool:
     """Whether a helper only gathers the value into a list that it returns."""
-    gathered = (one for one in steps if one.depth == step.depth and one.kind == "collect" and "." not in one.target)
+    gathered = (peer for peer in steps if peer.depth == step.depth and peer.kind == "collect" and "." not in peer.target)
     return any(gathered) and steps[-1].depth < step.depth
 
 

@@ -9,6 +9,7 @@ from gradscope.diagnose import cuts, graphs
 from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.uses import any_use
+from gradscope.ops import node_stem
 from gradscope.record.graph import Backward, Graph, Node
 from gradscope.source.flow import Flow
 
@@ -25,7 +26,7 @@ def sums_in(graph: Graph) -> set[int]:
     spine = graphs.upstream(graph, filter(is_linear, graph.roots), is_linear)
     below = graphs.upstream(graph, {child for index in spine for child in graph.nodes[index].inputs} - spine)
     # A sum that also feeds something that is not linear matters to the gradient.
-    return {index for index in spine - below if graphs.operation(graph.nodes[index].op) in _SUMS}
+    return {index for index in spine - below if node_stem(graph.nodes[index].op) in _SUMS}
 
 
 def _constants_in(evidence: Evidence, graph: Graph) -> set[int]:
@@ -37,43 +38,40 @@ def _constants_in(evidence: Evidence, graph: Graph) -> set[int]:
                 any_use(evidence, history.events) for history in evidence.histories[node.parameter]
             )
             onward = graphs.downstream(graph, users[index])
-            if not wanted and onward & sums and all(_is_linear(graph.nodes[one]) for one in onward):
+            if not wanted and onward & sums and all(_is_linear(graph.nodes[later]) for later in onward):
                 sums = sums | {index}
     return sums
 
 
 def _is_linear(node: Node) -> bool:
-    op = graphs.operation(node.op)
+    op = node_stem(node.op)
     return op in _SUMS | _LINEAR or graphs.is_view(node) or (op in ("Mul", "Div") and len(node.inputs) == 1)
 
 
 def dead_terms(evidence: Evidence) -> Iterator[tuple[CutPath, Backward, int]]:
     """Constants that came from trained parameters, are added to a loss, and feed nothing differentiable."""
-    calls = [
-        (call, graph, _constants_in(evidence, graph)) for call in evidence.kept_calls if (graph := evidence.graph(call))
-    ]
+    calls = [(call, graph, _constants_in(evidence, graph)) for call, graph in evidence.kept_graphs]
     useful = {
-        mark
+        cut
         for _, graph, sums in calls
         for index, node in enumerate(graph.nodes)
         if index not in sums
-        for mark in node.cuts
+        for cut in node.cuts
     }
     escapes = [pair for pair in cuts.escapes(evidence) if _could_train(evidence, pair[0])]
     for call, graph, sums in calls:
-        if any(evidence.record.cuts[mark].straight_through for index in sums for mark in graph.nodes[index].cuts):
+        if any(evidence.record.cuts[cut].straight_through for index in sums for cut in graph.nodes[index].cuts):
             continue  # the loss takes its value from one expression and its gradient from another
         for index in sorted(sums):
-            idle = [mark for mark in graph.nodes[index].cuts if not {mark, evidence.record.cuts[mark].head} & useful]
-            found = [cut for cut in cuts.observed(evidence, idle) if _could_train(evidence, cut)]
-            found += [cut for cut, flow in escapes if _only_added(evidence, flow, graph, index, sums)]
-            if cut := cuts.likeliest(evidence, found):
-                yield cut, call, index
+            idle = [cut for cut in graph.nodes[index].cuts if not {cut, evidence.record.cuts[cut].head} & useful]
+            found = [path for path in cuts.observed(evidence, idle) if _could_train(evidence, path)]
+            found += [path for path, flow in escapes if _only_added(evidence, flow, graph, index, sums)]
+            if path := cuts.likeliest(evidence, found):
+                yield path, call, index
 
 
-def _could_train(evidence: Evidence, cut: CutPath) -> bool:
-    mark = cut.mark
-    return mark.kind != "frozen" and any(map(evidence.is_trained, cut.sources))
+def _could_train(evidence: Evidence, path: CutPath) -> bool:
+    return path.cut.kind != "frozen" and any(map(evidence.is_trained, path.sources))
 
 
 def _only_added(evidence: Evidence, flow: Flow, graph: Graph, index: int, sums: set[int]) -> bool:

@@ -4,126 +4,199 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from itertools import chain, islice
+from dataclasses import dataclass
 
 from gradscope.diagnose import graphs, terms
 from gradscope.diagnose.evidence import Evidence, gather, some
+from gradscope.diagnose.excuses import GOT_GRADIENT
 from gradscope.diagnose.phrases import listed, shape_text, verb
+from gradscope.diagnose.rules.graph_cut import TOPIC, has_backward_calls
 from gradscope.diagnose.starvation import without_gradient
+from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
 from gradscope.findings import Finding, Highlight
-from gradscope.record.graph import Backward, Graph
+from gradscope.ops import Trait, node_name, of_node
+from gradscope.record.graph import Backward, Graph, Node, ParameterId
 from gradscope.record.places import Span
+from gradscope.remedies import Remedy
+from gradscope.remedies.paths import StraightThrough
 
-_FLAT = {"RoundBackward", "SignBackward", "FloorBackward", "CeilBackward", "TruncBackward", "HeavisideBackward"}
-_FLAT_DIVISIONS = {"DivBackward2", "DivBackward3"}  # with a rounding mode
-_DRAWS = {
-    "NormalBackward": "draw with `mean + std * torch.randn_like(mean)`, or with Normal(mean, std).rsample()",
-    "BernoulliBackward": "use a straight-through estimator, `p + (p.bernoulli() - p).detach()`, or train by log_prob()",
-    "PoissonBackward": "train through log_prob(), or use a smooth stand-in",
+MOST_FLAT_NODES = 8  # that are followed in one graph
+GRADIENTS_AFTER_WARM_UP = 3  # a warm-up may begin with a loss weight of zero
+
+_REMEDIES = {
+    "normal": "draw with `mean + std * torch.randn_like(mean)`, or with Normal(mean, std).rsample()",
+    "bernoulli": "use a straight-through estimator, `p + (p.bernoulli() - p).detach()`, or train through log_prob()",
+    "poisson": "train through log_prob(), or use a smooth approximation",
+    "div": "divide first, and round with a straight-through estimator: `q = a / b; q + (q.floor() - q).detach()`",
 }
-_NORMALISING = ("SoftmaxBackward", "LogSoftmaxBackward")
+_OTHER_PATH = Excuse("dismissed", "the weights before it get a gradient through another path")
 
 
-def find(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Finding]:
-    rules = _through_steps, _through_softmax, _through_functions
-    return islice(chain.from_iterable(rule(evidence, call, graph) for rule in rules), 1)
+@dataclass(frozen=True)
+class FlatNode:
+    call: Backward
+    index: int
+    node: Node
+    definition: Span | None = None  # of a custom Function's backward
 
 
-def _through_steps(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Finding]:
-    kinds = {*_FLAT, *_DRAWS}
-    flat = {at for at, node in enumerate(graph.nodes) if node.op.rstrip("0123") in kinds or node.op in _FLAT_DIVISIONS}
-    if not flat:
-        return
-    leaves = [index for index, node in enumerate(graph.nodes) if node.parameter is not None]
-    fed = graphs.parameters_in(graph, _around(graph, flat))
-    sloped = graphs.downstream(graph, leaves, lambda one: one not in flat)
-    addends = {child for index in terms.sums_in(graph) for child in graph.nodes[index].inputs}
-    in_dead_terms = graphs.upstream(graph, {one for one in addends - sloped if graphs.is_scalar(graph.nodes[one])})
-    for index in sorted(flat, key=lambda one: -graph.nodes[one].order)[:8]:
-        behind = {
-            one for one in graphs.parameters_in(graph, graphs.upstream(graph, [index])) if evidence.is_trained(one)
-        }
-        cut_off = {one for one in behind - fed if not evidence.record.parameters[one].had_nonzero_grad}
-        if not (cut_off or (behind and index in in_dead_terms)):
+def _detect_steps(evidence: Evidence) -> Iterator[Suspicion[FlatNode]]:
+    """Step functions and random draws, whose derivative is zero everywhere. Each graph gives at most one warning."""
+    for call, graph in evidence.kept_graphs:
+        flat = {index for index, node in enumerate(graph.nodes) if of_node(node.op).has(Trait.FLAT)}
+        if not flat:
             continue
-        node, owners = graph.nodes[index], evidence.owners(cut_off)
-        op = graphs.spoken(node.op)
-        victim = (
-            f"{listed(owners)} {verb(owners, 'gets', 'get')} a gradient of zero"
-            if cut_off
-            else "a term of the loss trains nothing"
-        )
-        yield Finding(
-            "graph-cut",
-            "warning",
-            f"{victim}: the derivative of `{op}` is zero everywhere",
-            evidence.site(node.stack, "the result keeps a grad_fn, and passes on only zeros", "cut"),
-            names=gather(evidence.names_at(node.stack)[:5], owners),
-            remedy=_DRAWS.get(node.op.rstrip("0123"))
-            or f"use a straight-through estimator, `x + (x.{op}() - x).detach()`, or a smooth stand-in",
-            iteration=call.iteration,
-            parameters=tuple(sorted(cut_off)),
-            excerpt=evidence.excerpt(call, Highlight(index, "flat", "derivative is zero")),
-        )
+        fed, dead = graphs.parameters_in(graph, _avoiding(graph, flat)), _in_dead_terms(graph, flat)
+        for index in sorted(flat, key=lambda index: -graph.nodes[index].order)[:MOST_FLAT_NODES]:
+            behind = set(filter(evidence.is_trained, graphs.parameters_in(graph, graphs.upstream(graph, [index]))))
+            if not behind:
+                continue
+            cut_off = {at for at in behind - fed if not evidence.record.parameters[at].had_nonzero_grad}
+            harmless = not cut_off and index not in dead
+            yield _suspicion(evidence, FlatNode(call, index, graph.nodes[index]), cut_off, harmless)
+            if not harmless:
+                break
 
 
-def _through_softmax(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Finding]:
-    """Over a single value a softmax is constant. Attention to one key is common, so all training must have stopped."""
-    single = (at for at, node in enumerate(graph.nodes) if node.op.startswith(_NORMALISING) and 1 in (node.shape or ()))
-    if (index := next(single, None)) is None:
-        return
-    parameters, node = evidence.record.parameters, graph.nodes[index]
-    trained = set(filter(evidence.is_trained, graphs.parameters_in(graph, range(len(graph.nodes)))))
-    if not trained or any(parameters[one].had_nonzero_grad or parameters[one].last_norm is None for one in trained):
-        return
-    if max(parameters[one].gradients for one in trained) < 3:  # a warm-up may begin with a weight of zero
-        return
-    owners = evidence.owners(trained)
-    yield Finding(
-        "graph-cut",
-        "warning",
-        f"{listed(owners)} {verb(owners, 'gets', 'get')} a gradient of zero: a softmax over one value is constant",
-        evidence.site(node.stack, f"this takes a softmax of shape {shape_text(node.shape or ())}", "cut"),
-        names=gather(evidence.names_at(node.stack)[:5], owners),
-        remedy="take it along the dimension of the classes; for a single output use a sigmoid, or BCEWithLogitsLoss",
-        iteration=call.iteration,
-        parameters=tuple(sorted(trained)),
-        excerpt=evidence.excerpt(call, Highlight(index, "flat", "derivative is zero")),
+def _suspicion(
+    evidence: Evidence, flat: FlatNode, parameters: set[ParameterId], harmless: bool = False
+) -> Suspicion[FlatNode]:
+    excuses = excuses_that_hold((_OTHER_PATH, harmless))
+    return Suspicion(flat, evidence.span(flat.node.stack), parameters, iteration=flat.call.iteration, excuses=excuses)
+
+
+def _avoiding(graph: Graph, barriers: set[int]) -> set[int]:
+    """The nodes that the loss reaches without passing any of the barriers."""
+    return graphs.upstream(graph, set(graph.roots) - barriers, lambda index: index not in barriers)
+
+
+def _in_dead_terms(graph: Graph, flat: set[int]) -> set[int]:
+    """The nodes of the loss's terms that every leaf reaches only through a flat node."""
+    leaves = [index for index, node in enumerate(graph.nodes) if node.parameter is not None]
+    differentiable = graphs.downstream(graph, leaves, lambda index: index not in flat)
+    addends = {child for index in terms.sums_in(graph) for child in graph.nodes[index].inputs}
+    return graphs.upstream(graph, {index for index in addends - differentiable if graphs.is_scalar(graph.nodes[index])})
+
+
+def _describe_step(evidence: Evidence, verdict: Verdict[FlatNode]) -> Finding:
+    op = node_name(verdict.details.node.op)
+    remedy = _REMEDIES.get(op) or StraightThrough("", op)
+    label = "the result has a grad_fn, but passes on only zeros"
+    return _finding(evidence, verdict, f"the derivative of `{op}` is zero everywhere", label, remedy)
+
+
+def _finding(evidence: Evidence, verdict: Verdict[FlatNode], why: str, label: str, remedy: Remedy | str) -> Finding:
+    flat, owners = verdict.details, evidence.owners(verdict.parameters)
+    harm = "a term of the loss trains nothing"
+    if owners:
+        harm = f"{listed(owners)} {verb(owners, 'gets', 'get')} a gradient of zero"
+    return Finding(
+        verdict.code,
+        verdict.severity,
+        f"{harm}: {why}",
+        evidence.site(flat.node.stack, label, "cut"),
+        names=gather(evidence.names_at(flat.node.stack)[:5], owners),
+        remedy=remedy,
+        excerpt=evidence.excerpt(flat.call, Highlight(flat.index, "flat", "derivative is zero")),
     )
 
 
-def _through_functions(evidence: Evidence, call: Backward, graph: Graph) -> Iterator[Finding]:
-    """Weights that are in the graph get no gradient at all, and each way to them runs through the user's Function."""
-    in_graph = graphs.parameters_in(graph, range(len(graph.nodes)))
-    if not (unfed := without_gradient(evidence) & in_graph) or call.kind != "backward":
-        return
-    trees = {file: evidence.source.tree(file) for file in evidence.source.files()}
-    methods = {
-        f"{owner.name}Backward": Span(file, method.lineno, method.lineno, function=method.name)
-        for file, tree in trees.items()
-        for owner in ast.walk(tree)
-        if isinstance(owner, ast.ClassDef)
-        for method in owner.body
-        if isinstance(method, ast.FunctionDef) and method.name == "backward"
-    }
-    for op in dict.fromkeys(node.op for node in graph.nodes if node.op in methods):
-        nodes = {at for at, node in enumerate(graph.nodes) if node.op == op}
-        around = _around(graph, nodes)
-        if cut_off := unfed - graphs.parameters_in(graph, around):
-            owners, name, node = evidence.owners(cut_off), op.removesuffix("Backward"), graph.nodes[min(nodes)]
-            yield Finding(
-                "graph-cut",
-                "warning",
-                f"{listed(owners)} {verb(owners, 'gets', 'get')} no gradient: `{name}.backward` returns None",
-                evidence.site(node.stack, "this passes no gradient on", "cut", None, methods[op]),
-                some(evidence.site(node.stack, f"`{name}` is applied here", "used")),
-                gather(name, owners[:3]),
-                "return a gradient for each argument of forward that should learn",
-                iteration=call.iteration,
-                parameters=tuple(sorted(cut_off)),
-                excerpt=evidence.excerpt(call, Highlight(min(nodes), "flat", "returns None")),
-            )
+def _detect_softmax(evidence: Evidence) -> Iterator[Suspicion[FlatNode]]:
+    """A softmax over a single value is constant. Attention to one key is common, so all training must have stopped."""
+    parameters = evidence.record.parameters
+    for call, graph in evidence.kept_graphs:
+        index = next((index for index, node in enumerate(graph.nodes) if _may_normalise_one_value(node)), None)
+        trained = set(filter(evidence.is_trained, graphs.parameters_in(graph, range(len(graph.nodes)))))
+        if index is None or not trained:
+            continue
+        if all(parameters[at].last_norm is not None and not parameters[at].had_nonzero_grad for at in trained):
+            node, seen = graph.nodes[index], max(parameters[at].gradients for at in trained)
+            yield Suspicion(FlatNode(call, index, node), evidence.span(node.stack), trained, seen)
 
 
-def _around(graph: Graph, barriers: set[int]) -> set[int]:
-    return graphs.upstream(graph, set(graph.roots) - barriers, lambda one: one not in barriers)
+def _may_normalise_one_value(node: Node) -> bool:
+    return node_name(node.op) in ("softmax", "log_softmax") and 1 in (node.shape or ())
+
+
+def _describe_softmax(evidence: Evidence, verdict: Verdict[FlatNode]) -> Finding:
+    label = f"this takes a softmax of shape {shape_text(verdict.details.node.shape or ())}"
+    remedy = "take it along the dimension of the classes; for a single output use a sigmoid, or BCEWithLogitsLoss"
+    return _finding(evidence, verdict, "a softmax over one value is constant", label, remedy)
+
+
+def _detect_functions(evidence: Evidence) -> Iterator[Suspicion[FlatNode]]:
+    """Weights in the graph that get no gradient at all, where each path to them runs through one custom Function."""
+    for call, graph in evidence.kept_graphs:
+        unfed = without_gradient(evidence) & graphs.parameters_in(graph, range(len(graph.nodes)))
+        if not unfed or call.kind != "backward":
+            continue
+        for op, definition in _backward_methods(evidence).items():
+            nodes = {index for index, node in enumerate(graph.nodes) if node.op == op}
+            if nodes and (cut_off := unfed - graphs.parameters_in(graph, _avoiding(graph, nodes))):
+                yield _suspicion(evidence, FlatNode(call, min(nodes), graph.nodes[min(nodes)], definition), cut_off)
+
+
+def _backward_methods(evidence: Evidence) -> dict[str, Span]:
+    """The `backward` of each class in the script, by the name that its autograd nodes would have."""
+    methods = {}
+    for file in evidence.source.files():
+        for node in ast.walk(evidence.source.tree(file)):
+            if isinstance(node, ast.FunctionDef) and node.name == "backward":
+                owner = evidence.source.parent(node)
+                if isinstance(owner, ast.ClassDef):
+                    methods[f"{owner.name}Backward"] = Span(file, node.lineno, node.lineno, function=node.name)
+    return methods
+
+
+def _describe_function(evidence: Evidence, verdict: Verdict[FlatNode]) -> Finding:
+    flat, owners = verdict.details, evidence.owners(verdict.parameters)
+    name = flat.node.op.removesuffix("Backward")
+    return Finding(
+        verdict.code,
+        verdict.severity,
+        f"{listed(owners)} {verb(owners, 'gets', 'get')} no gradient: `{name}.backward` returns None",
+        evidence.site(flat.node.stack, "this passes no gradient on", "cut", None, flat.definition),
+        some(evidence.site(flat.node.stack, f"`{name}` is applied here", "used")),
+        gather(name, owners[:3]),
+        "return a gradient for each argument of forward that should learn",
+        excerpt=evidence.excerpt(flat.call, Highlight(flat.index, "flat", "returns None")),
+    )
+
+
+RULES = (
+    Rule(
+        "graph-cut",
+        "flat-operation",
+        "an operation whose derivative is zero everywhere",
+        TOPIC,
+        _detect_steps,
+        _describe_step,
+        rests_on_absence=True,
+        applies=has_backward_calls,
+    ),
+    Rule(
+        "graph-cut",
+        "constant-softmax",
+        "a softmax over one value",
+        TOPIC,
+        _detect_softmax,
+        _describe_softmax,
+        unit="backward call",
+        least_seen=GRADIENTS_AFTER_WARM_UP,
+        rests_on_absence=True,
+        follows_from=("flat-operation",),
+        applies=has_backward_calls,
+    ),
+    Rule(
+        "graph-cut",
+        "function-returns-none",
+        "a custom Function that passes no gradient on",
+        TOPIC,
+        _detect_functions,
+        _describe_function,
+        excuses=(GOT_GRADIENT,),
+        rests_on_absence=True,
+        follows_from=("function-returns-none",),
+        applies=has_backward_calls,
+    ),
+)

@@ -1,200 +1,225 @@
-"""Gradients are never cleared, cleared before use, or leak into the step of another loss."""
+"""A step applies gradients that do not belong to it: those of earlier updates, or those of another backward call."""
 
 from __future__ import annotations
 
-import ast
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 
-from gradscope.diagnose import cuts
 from gradscope.diagnose.evidence import Evidence, gather, some
+from gradscope.diagnose.excuses import HOOKED
 from gradscope.diagnose.phrases import listed
-from gradscope.diagnose.starvation import without_gradient
+from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
 from gradscope.diagnose.uses import any_use
-from gradscope.findings import Finding, Severity
+from gradscope.diagnose.starvation import gradient_is_used
+from gradscope.findings import Finding, Site
+from gradscope.quantities import counted
 from gradscope.record.facts import CallSummary
 from gradscope.record.graph import ParameterId
+from gradscope.record.places import StackId
 from gradscope.record.training import Event, History
-from gradscope.remedies import Remedy
-from gradscope.remedies.gradients import AddZeroGrad, MoveZeroGrad, StepAfterBackward
-from gradscope.source.files import span_of
+from gradscope.remedies.gradients import AddZeroGrad
 
-WASTED_SHARE = 0.3
+UPDATES_IN_A_HISTORY = 3  # a history with more stands for any larger number
+
+_RESCALED = Excuse("note", "the script modifies the gradients between updates, which may be a momentum of its own")
+_SHARED_TRUNK = Excuse("note", "a shared trunk may be meant to collect the gradients of several heads")
+_SERVES_BOTH = Excuse("note", "the call stands beside the training loss, and may be meant to train the weights too")
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    told: set[ParameterId] = set()
+@dataclass(frozen=True)
+class Uncleared:
+    history: History
+    backward: Event  # that adds to the gradient of the previous update
+    update: Event
+    rescaled: bool
+
+
+def _detect_uncleared(evidence: Evidence) -> Iterator[Suspicion[Uncleared]]:
+    by_backward: dict[StackId, list[Uncleared]] = {}
     for history in evidence.record.histories:
-        parameters = {one for one in history.counts if not evidence.record.parameters[one].exposed} - told
-        for rule in (_never_cleared, _leak, _side_effect) if parameters else ():
-            if finding := rule(evidence, history, parameters):
-                told |= parameters
-                yield finding
-                break
-    for call in evidence.record.calls:
-        if call.first.kind == "backward" and (finding := _wasted(evidence, call)):
-            yield finding
-    if not (evidence.record.calls or evidence.record.has_gap("backward-calls", "compiled-region")) and (
-        finding := _no_backward(evidence)
-    ):
-        yield finding
-
-
-def _no_backward(evidence: Evidence) -> Finding | None:
-    """A loop builds graphs and steps, and nothing in the whole run computes a gradient."""
-    record, source = evidence.record, evidence.source
-    idle = {one for one in without_gradient(evidence) if record.parameters[one].used is not None}
-    uses = {record.parameters[one].used for one in idle}
-    running = [loop for use in uses for _, loop in source.loops(evidence.stack(use).frames)]
-    for index, optimizer in enumerate(record.optimizers):
-        held = {one for one in idle if index in record.parameters[one].optimizers}
-        loops, step = source.loops(evidence.stack(optimizer.stepped).frames), evidence.span(optimizer.stepped)
-        if not (held and step and loops and loops[-1][1] in running and optimizer.empty_steps == optimizer.steps > 1):
-            continue
-        name, body = evidence.optimizer_name(index), source.function_at(step) or loops[-1][1]
-        statements = (node.value for node in ast.walk(body) if isinstance(node, ast.Expr))
-        named = next((one for one in statements if isinstance(one, ast.Attribute) and one.attr == "backward"), None)
-        stepped = evidence.site(optimizer.stepped, "this step has no gradient to apply", "stepped")
-        uncalled = evidence.site(
-            None, "without () this does nothing", "backward", None, span_of(named, step) if named else None
+        if uncleared := _uncleared_in(evidence, history):
+            by_backward.setdefault(uncleared.backward.stack, []).append(uncleared)
+    for stack, found in by_backward.items():
+        first = found[0]
+        parameters = {index for uncleared in found for index in uncleared.history.counts}
+        seen, chances = _count_uncleared(evidence, min(parameters), first.update)
+        yield Suspicion(
+            first,
+            evidence.span(stack),
+            parameters,
+            seen,
+            chances,
+            excuses=excuses_that_hold((_RESCALED, first.rescaled)),
         )
-        return Finding(
-            "grad-lifecycle",
-            "warning",
-            f"`{name}` steps, but backward is never called, so nothing learns",
-            uncalled or stepped,
-            some(uncalled and stepped),
-            gather(name, evidence.owners(held)[:4]),
-            f"call {ast.unparse(named) if named else 'loss.backward'}() before {name}.step()",
-            count=optimizer.steps,
-            parameters=tuple(sorted(held)),
-        )
-    return None
 
 
-def _never_cleared(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:
+def _updates_in(evidence: Evidence, history: History) -> list[int]:
+    """The positions of a history's updates. Under an optimizer, a write by hand is only a perturbation."""
+    by_hand = not any(evidence.record.parameters[index].optimizers for index in history.counts)
+    return [
+        position
+        for position, event in enumerate(history.events)
+        if event.kind == "step" or (by_hand and event.kind == "update" and any_use(evidence, history.events[:position]))
+    ]
+
+
+def _uncleared_in(evidence: Evidence, history: History) -> Uncleared | None:
     events = history.events
-    by_hand = not any(evidence.record.parameters[one].optimizers for one in parameters)  # else it is a perturbation
-    updates = [
-        at for at, event in enumerate(events)
-        if event.kind == "step" or (by_hand and event.kind == "update" and any_use(evidence, events[:at]))
-    ]  # fmt: skip
-    for first, second in pairwise(updates):
-        between = events[first + 1 : second]
-        added = next((event for event in between if event.kind == "backward"), None)
-        if added is None or events[first].optimizer != events[second].optimizer or events[0].kind != "backward":
-            continue
-        step, owners = events[second], evidence.owners(parameters)
-        optimizer = "" if step.optimizer is None else evidence.optimizer_name(step.optimizer)
-        decayed = any(one.kind == "modify" and not evidence.stack(one.stack).library for one in between)
-        late = events[-1].stack if events[-1].kind == "clear" else None
-        adding = evidence.site(added.stack, "this adds to the gradients of earlier iterations", "backward")
-        partial = None if late is not None else _clearing_of_the_others(evidence, step)
-        missing = evidence.site(
-            partial, f"this clears the other gradients, and not those of {listed(owners)}", "cleared"
-        )
-        return Finding(
-            "grad-lifecycle",
-            "note" if decayed else "warning",
-            f"the gradients of {listed(owners)} are not cleared between updates,"
-            " so each one also applies the earlier ones",
-            missing or adding,
-            some(
-                adding if missing else None,
-                evidence.site(step.stack, "and this applies the sum", "stepped"),
-                evidence.site(late, "they are cleared only here", "cleared"),
-            ),
-            gather(optimizer, owners[:3], evidence.names_at(step.stack), evidence.parameter_name(min(parameters))),
-            AddZeroGrad(optimizer),
-            iteration=history.iteration,
-            parameters=tuple(sorted(parameters)),
-        )
-    return None
-
-
-def _clearing_of_the_others(evidence: Evidence, step: Event) -> int | None:
-    """Where other gradients that this step applies are cleared after each update."""
-    lives = (history.events for history in evidence.record.histories if history.events.count(step) == 1)
-    return next((events[-1].stack for events in lives if events[-1].kind == "clear"), None)
-
-
-def _leak(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:
-    """A backward call that another optimizer stepped on is still in the gradient when this one steps on its own."""
-    kinds = [event.kind for event in history.events]
-    steps = [at for at, kind in enumerate(kinds) if kind in ("step", "other-step")]
-    for foreign_at, own_at in pairwise(steps):
-        foreign, own = history.events[foreign_at], history.events[own_at]
-        before = [event for event in history.events[:foreign_at] if event.kind == "backward"]
-        after = [event for event in history.events[foreign_at:own_at] if event.kind == "backward"]
-        if own.kind != "step" or own.optimizer == foreign.optimizer or not before or not after:
-            continue
-        if own.optimizer is None or foreign.optimizer is None or before[-1] in after:
-            continue
-        owners, optimizer = evidence.owners(parameters), evidence.optimizer_name(own.optimizer)
-        other = evidence.optimizer_name(foreign.optimizer)
-        return Finding(
-            "grad-lifecycle",
-            "warning" if foreign.kind == "step" else _leak_severity(evidence, parameters, foreign.optimizer, after[-1]),
-            f"gradients from the loss that `{other}` steps on leak into the step of `{optimizer}`",
-            evidence.site(after[0].stack, "this adds to them, with no zero_grad in between", "backward"),
-            some(
-                evidence.site(before[-1].stack, f"this call also fills the gradients of {listed(owners)}", "backward"),
-                evidence.site(own.stack, "this step applies both", "stepped"),
-            ),
-            gather(optimizer, owners[:3], other),
-            AddZeroGrad(optimizer, after_other_loss=True),
-            count=max(history.counts.values()),
-            iteration=history.iteration,
-            parameters=tuple(sorted(parameters)),
-        )
-    return None
-
-
-def _side_effect(evidence: Evidence, history: History, parameters: set[ParameterId]) -> Finding | None:
-    """A backward call that is made for an input's gradient also fills the weights', and a step applies that."""
-    record, kinds = evidence.record, [event.kind for event in history.events]
-    if "step" not in kinds or max(history.counts.values()) < 2:
+    if events[0].kind != "backward":
         return None
-    step = history.events[kinds.index("step")]
-    calls = [event.stack for event in history.events[: kinds.index("step")] if event.kind == "backward"]
-    filled = {call.first.stack: call.parameters for call in record.calls}
-    for stack in calls[:-1]:
-        inputs = [
-            one
-            for one in filled[stack] - filled[calls[-1]]
-            if not (record.parameters[one].declared or record.parameters[one].optimizers)
-            if any(any_use(evidence, past.events) for past in evidence.histories[one])
-        ]
-        if inputs and step.optimizer is not None:
-            name, owners = evidence.parameter_name(inputs[0]), evidence.owners(parameters)
-            optimizer = evidence.optimizer_name(step.optimizer)
-            # Beside the training loss, one call may be meant to serve both ends.
-            apart = len(evidence.stack(stack).frames) > len(evidence.stack(calls[-1]).frames)
-            return Finding(
-                "grad-lifecycle",
-                "warning" if apart else "note",
-                f"the backward call for the gradient of `{name}` also fills those of {listed(owners)},"
-                " and the step applies them",
-                evidence.site(stack, "this adds to the weights' gradients too", "backward"),
-                some(evidence.site(step.stack, "applied here, with those of the training loss", "stepped")),
-                gather(owners[:3], name, optimizer),
-                f"take this gradient with torch.autograd.grad(loss, {name}), or call {optimizer}.zero_grad() after it",
-                count=max(history.counts.values()),
-                iteration=history.iteration,
-                parameters=tuple(sorted(parameters)),
-            )
+    for first, second in pairwise(_updates_in(evidence, history)):
+        between = events[first + 1 : second]
+        backward = next((event for event in between if event.kind == "backward"), None)
+        if backward is not None and events[first].optimizer == events[second].optimizer:
+            rescaled = any(event.kind == "modify" and not evidence.stack(event.stack).library for event in between)
+            return Uncleared(history, backward, events[second], rescaled)
     return None
 
 
-def _leak_severity(evidence: Evidence, parameters: set[ParameterId], foreign: int, own_call: Event) -> Severity:
-    """A trunk may gather several heads' gradients on purpose. A critic that the other loss ran through does not."""
+def _count_uncleared(evidence: Evidence, parameter: ParameterId, update: Event) -> tuple[int, int]:
+    """How many updates of a parameter also applied an earlier gradient, and how many updates it had."""
     record = evidence.record
-    theirs = {index for index, one in enumerate(record.parameters) if foreign in one.optimizers}
-    own = next(call for call in record.calls if call.first.stack == own_call.stack)
-    foreign_calls = [call for call in record.calls if call is not own and call.parameters & theirs]
-    is_trunk = all(_feeds(evidence, call, parameters, theirs) for call in foreign_calls) and not own.parameters & theirs
-    return "note" if is_trunk else "warning"
+    fresh = stale = 0
+    abridged = False
+    for history in evidence.histories[parameter]:
+        updates = [at for at in _updates_in(evidence, history) if history.events[at].optimizer == update.optimizer]
+        if not updates:
+            continue
+        events = history.events
+        repeats = sum(
+            any(event.kind == "backward" for event in events[first:second]) for first, second in pairwise(updates)
+        )
+        fresh += history.counts[parameter]
+        stale += history.counts[parameter] * repeats
+        abridged |= len(updates) > UPDATES_IN_A_HISTORY
+    if not abridged:
+        return stale, fresh + stale
+    total = record.observed_iterations
+    if update.optimizer is not None:
+        optimizer = record.optimizers[update.optimizer]
+        total = min(optimizer.steps - optimizer.empty_steps, record.parameters[parameter].gradients)
+    total = max(total, fresh + stale)
+    return total - fresh, total
+
+
+def _describe_uncleared(evidence: Evidence, verdict: Verdict[Uncleared]) -> Finding:
+    uncleared, suspicion = verdict.details, verdict.suspicion
+    owners, update, last = evidence.owners(verdict.parameters), uncleared.update, uncleared.history.events[-1]
+    optimizer = "" if update.optimizer is None else evidence.optimizer_name(update.optimizer)
+    sometimes = suspicion.seen * 2 < suspicion.chances
+    adding = evidence.site(uncleared.backward.stack, "this adds to the gradients of the previous update", "backward")
+    applied = evidence.site(update.stack, "and this applies the sum", "stepped")
+    cleared = misdirected = None
+    if sometimes:
+        title = (
+            f"the gradients of {listed(owners)} are not cleared before {suspicion.seen:,} of"
+            f" {counted(suspicion.chances, 'step')}, so the previous gradients are applied again"
+        )
+    else:
+        title = f"the gradients of {listed(owners)} are not cleared between updates, so they accumulate"
+    if last.kind == "clear":
+        label = "they are usually cleared here" if sometimes else "they are cleared only here"
+        cleared = evidence.site(last.stack, label, "cleared")
+    elif not sometimes:
+        misdirected = _misdirected_clearing(evidence, uncleared, owners)
+    sites = some(applied, cleared)
+    if misdirected:
+        sites = some(adding, applied)
+    return Finding(
+        verdict.code,
+        verdict.severity,
+        title,
+        misdirected or adding,
+        sites,
+        gather(
+            optimizer, owners[:3], evidence.names_at(update.stack), evidence.parameter_name(min(verdict.parameters))
+        ),
+        AddZeroGrad(optimizer),
+    )
+
+
+def _misdirected_clearing(evidence: Evidence, uncleared: Uncleared, owners: list[str]) -> Site | None:
+    """A line that clears other gradients where these should be cleared."""
+    label = f"this clears other gradients, but not those of {listed(owners)}"
+    for history in evidence.record.histories:
+        if history.events.count(uncleared.update) == 1 and history.events[-1].kind == "clear":
+            return evidence.site(history.events[-1].stack, label, "cleared")
+    return evidence.site(_repeated_clearing(evidence, uncleared.backward), label, "cleared")
+
+
+def _repeated_clearing(evidence: Evidence, backward: Event) -> StackId | None:
+    """The clearing just before a backward call, if another line makes the very same call."""
+    events = [event for _, event in evidence.record.timeline]
+    if backward not in events[1:]:
+        return None
+    previous = events[events.index(backward, 1) - 1]
+    span = evidence.span(previous.stack)
+    if previous.kind != "clear" or not (text := evidence.source.text(span)):
+        return None
+    others = {evidence.span(event.stack) for event in events if event.kind == "clear"} - {span}
+    if any(evidence.source.text(other) == text for other in others):
+        return previous.stack
+    return None
+
+
+@dataclass(frozen=True)
+class Leak:
+    """A backward call that another optimizer stepped on is still in the gradient when this one steps."""
+
+    other_backward: StackId
+    other_optimizer: int
+    own_backward: StackId
+    own_step: StackId
+    own_optimizer: int
+
+
+def _detect_leaks(evidence: Evidence) -> Iterator[Suspicion[Leak]]:
+    counts: dict[Leak, Counter[ParameterId]] = {}
+    first_seen: dict[Leak, tuple[int, bool]] = {}
+    for history in evidence.record.histories:
+        if found := _leak_in(evidence, history):
+            leak, is_trunk = found
+            counts.setdefault(leak, Counter()).update(history.counts)
+            first_seen.setdefault(leak, (history.iteration, is_trunk))
+    for leak, counter in counts.items():
+        iteration, is_trunk = first_seen[leak]
+        yield Suspicion(
+            leak,
+            evidence.span(leak.own_backward),
+            set(counter),
+            max(counter.values()),
+            evidence.record.optimizers[leak.own_optimizer].steps,
+            iteration,
+            excuses_that_hold((_SHARED_TRUNK, is_trunk)),
+        )
+
+
+def _leak_in(evidence: Evidence, history: History) -> tuple[Leak, bool] | None:
+    """The leak in a history, and whether its parameters are a trunk under the other optimizer's head."""
+    events = history.events
+    steps = [position for position, event in enumerate(events) if event.kind in ("step", "other-step")]
+    for other_at, own_at in pairwise(steps):
+        other, own = events[other_at], events[own_at]
+        if own.kind != "step" or own.optimizer is None or other.optimizer is None or own.optimizer == other.optimizer:
+            continue
+        before = [event.stack for event in events[:other_at] if event.kind == "backward"]
+        after = [event.stack for event in events[other_at:own_at] if event.kind == "backward"]
+        if before and after and before[-1] not in after:
+            is_trunk = other.kind != "step" and _is_trunk(evidence, set(history.counts), other.optimizer, after[-1])
+            return Leak(before[-1], other.optimizer, after[0], own.stack, own.optimizer), is_trunk
+    return None
+
+
+def _is_trunk(evidence: Evidence, parameters: set[ParameterId], other_optimizer: int, own_backward: StackId) -> bool:
+    """Whether the parameters come before the other optimizer's in its loss. A critic comes after them."""
+    calls = evidence.record.calls
+    heads = evidence.held_by(other_optimizer)
+    own = next(call for call in calls if call.first.stack == own_backward)
+    if own.parameters & heads:
+        return False
+    return all(_feeds(evidence, call, parameters, heads) for call in calls if call.parameters & heads)
 
 
 def _feeds(evidence: Evidence, call: CallSummary, trunk: set[ParameterId], heads: set[ParameterId]) -> bool:
@@ -211,84 +236,118 @@ def _feeds(evidence: Evidence, call: CallSummary, trunk: set[ParameterId], heads
     return first_use(trunk) <= first_use(heads)
 
 
-def _wasted(evidence: Evidence, call: CallSummary) -> Finding | None:
-    """A backward call whose gradients are all cleared before anything uses them."""
-    record, filled = evidence.record, Event("backward", call.first.stack)
-    wasted: Counter[ParameterId] = Counter()
-    used: Counter[ParameterId] = Counter()
-    clearings: Counter[int] = Counter()
-    histories = [history for history in record.histories if filled in history.events]
-    stepped = any(event.kind == "step" for history in histories for event in history.events)
-    fills = [(history, at) for history in histories for at, event in enumerate(history.events) if event == filled]
-    for history, at in fills:
-        later = history.events[at + 1 :]
-        # A script that measures the gradient and then skips the step has used it.
-        kinds = {event.kind for event in later}
-        if any_use(evidence, later) or "other-step" in kinds or (stepped and "read" in kinds):
-            used.update(history.counts)
-        elif later and later[-1].kind == "clear":
-            wasted.update(history.counts)
-            clearings[later[-1].stack] += sum(history.counts.values())
-    held = {one for one in wasted if record.parameters[one].optimizers}
-    if not held or max(wasted.values()) < 2 or any(record.parameters[one].exposed for one in call.parameters):
-        return None
-    if any(wasted[one] < WASTED_SHARE * (wasted[one] + count) for one, count in used.items()):
-        return None
-    index = record.parameters[min(held)].optimizers[0]
-    unfed = {one for one in without_gradient(evidence) if index not in record.parameters[one].optimizers}
-    if any(cut.sources & unfed for cut in cuts.observed(evidence, call.cuts)):
-        return None  # the call is meant for weights that are cut off from it, which has its own finding
-    optimizer, name, clear = record.optimizers[index], evidence.optimizer_name(index), clearings.most_common(1)[0][0]
-    lost = max(wasted.values())
-    backward = evidence.site(filled.stack, "the gradients are computed here", "backward")
-    cleared = evidence.site(clear, "and erased here, unused", "cleared")
-    step = evidence.site(optimizer.stepped, "this step has no gradient to apply", "stepped")
-    severity = "warning"
-    advice: Remedy | str
-    if not optimizer.steps:
-        if any(record.parameters[one].moved for one in held):
-            return None
-        title, advice = (
-            f"`{name}` never steps, so nothing learns",
-            f"call {name}.step() after the backward call",
-        )
-        cause, sites = backward, some(cleared)
-    elif optimizer.empty_steps * 2 > optimizer.steps and _steps_first(evidence, filled, index):
-        title = f"`{name}` steps before the backward call, so nothing learns"
-        cause, sites, advice = step, some(backward, cleared), StepAfterBackward(name)
-    else:
-        title = f"gradients are erased before any step uses them, {lost} times in {call.count} backward calls"
-        cause = evidence.site(clear, "this erases gradients that no step has used", "cleared")
-        sites = some(backward, evidence.site(optimizer.stepped, "the step comes only here", "stepped"))
-        advice = MoveZeroGrad(name)
-        if (
-            not used
-            and optimizer.empty_steps * 2 <= optimizer.steps
-            and (record.watched or not _in_training_loop(evidence, filled, optimizer.stepped))
-        ):
-            severity = "note"  # a probe, a saliency map or a warm-up
+def _describe_leak(evidence: Evidence, verdict: Verdict[Leak]) -> Finding:
+    leak, owners = verdict.details, evidence.owners(verdict.parameters)
+    own, other = evidence.optimizer_name(leak.own_optimizer), evidence.optimizer_name(leak.other_optimizer)
     return Finding(
+        verdict.code,
+        verdict.severity,
+        f"gradients from the loss that `{other}` steps on leak into the step of `{own}`",
+        evidence.site(leak.own_backward, "this adds to them, with no zero_grad in between", "backward"),
+        some(
+            evidence.site(leak.other_backward, f"this call also fills the gradients of {listed(owners)}", "backward"),
+            evidence.site(leak.own_step, "this step applies both", "stepped"),
+        ),
+        gather(own, owners[:3], other),
+        AddZeroGrad(own, after_other_loss=True),
+    )
+
+
+@dataclass(frozen=True)
+class SideEffect:
+    """A backward call that is made for an input's gradient also fills the weights', and a step applies that."""
+
+    backward: StackId
+    input: ParameterId
+    step: StackId
+    optimizer: int
+
+
+def _detect_side_effects(evidence: Evidence) -> Iterator[Suspicion[SideEffect]]:
+    filled = {call.first.stack: call.parameters for call in evidence.record.calls}
+    for history in evidence.record.histories:
+        step = next((event for event in history.events if event.kind == "step"), None)
+        if step is None or step.optimizer is None:
+            continue
+        before = history.events[: history.events.index(step)]
+        calls = [event.stack for event in before if event.kind == "backward"]
+        for stack in calls[:-1]:
+            inputs = [index for index in sorted(filled[stack] - filled[calls[-1]]) if _is_read_input(evidence, index)]
+            if inputs:
+                beside_the_loss = len(evidence.stack(stack).frames) <= len(evidence.stack(calls[-1]).frames)
+                yield Suspicion(
+                    SideEffect(stack, inputs[0], step.stack, step.optimizer),
+                    evidence.span(stack),
+                    set(history.counts),
+                    max(history.counts.values()),
+                    evidence.record.optimizers[step.optimizer].steps,
+                    history.iteration,
+                    excuses_that_hold((_SERVES_BOTH, beside_the_loss)),
+                )
+                break
+
+
+def _is_read_input(evidence: Evidence, index: ParameterId) -> bool:
+    parameter = evidence.record.parameters[index]
+    return not (parameter.declared or parameter.optimizers) and gradient_is_used(evidence, index)
+
+
+def _describe_side_effect(evidence: Evidence, verdict: Verdict[SideEffect]) -> Finding:
+    effect, owners = verdict.details, evidence.owners(verdict.parameters)
+    name, optimizer = evidence.parameter_name(effect.input), evidence.optimizer_name(effect.optimizer)
+    return Finding(
+        verdict.code,
+        verdict.severity,
+        f"the backward call for the gradient of `{name}` also fills those of {listed(owners)},"
+        " and the step applies them",
+        evidence.site(effect.backward, "this also adds to the gradients of the weights", "backward"),
+        some(evidence.site(effect.step, "they are applied here, with those of the training loss", "stepped")),
+        gather(owners[:3], name, optimizer),
+        f"take this gradient with torch.autograd.grad(loss, {name}), which leaves every .grad as it is",
+    )
+
+
+def has_updates(evidence: Evidence) -> bool:
+    return any(status.stepped or status.trained for status in evidence.statuses)
+
+
+TOPIC = "zero_grad and step order"
+RULES = (
+    Rule(
         "grad-lifecycle",
-        "note" if severity == "note" or (record.watched and not optimizer.steps) else "warning",
-        title,
-        cause,
-        sites,
-        gather(name, evidence.owners(held)[:4], evidence.names_at(clear)),
-        advice,
-        count=lost,
-        parameters=tuple(sorted(held)),
-    )
-
-
-def _steps_first(evidence: Evidence, filled: Event, optimizer: int) -> bool:
-    timeline = evidence.record.timeline
-    iteration = next((at for at, event in timeline if event == filled), None)
-    events = [event for at, event in timeline if at == iteration]
-    return any(event.optimizer == optimizer for event in events[: events.index(filled)]) if events else False
-
-
-def _in_training_loop(evidence: Evidence, filled: Event, step: int | None) -> bool:
-    loops = [evidence.source.loops(evidence.stack(stack).frames)[-1:] for stack in (filled.stack, step)]
-    return not loops[1] or any(
-        loop is loops[1][0][1] for _, loop in evidence.source.loops(evidence.stack(filled.stack).frames)
-    )
+        "uncleared",
+        "gradients that are not cleared between updates",
+        TOPIC,
+        _detect_uncleared,
+        _describe_uncleared,
+        unit="step",
+        excuses=(HOOKED,),
+        follows_from=("shared-gradient",),
+        applies=has_updates,
+    ),
+    Rule(
+        "grad-lifecycle",
+        "leaked",
+        "gradients of one loss in the step for another",
+        TOPIC,
+        _detect_leaks,
+        _describe_leak,
+        unit="step",
+        excuses=(HOOKED,),
+        follows_from=("uncleared", "shared-gradient"),
+        applies=has_updates,
+    ),
+    Rule(
+        "grad-lifecycle",
+        "side-effect",
+        "a backward call for an input that also fills the weights' gradients",
+        TOPIC,
+        _detect_side_effects,
+        _describe_side_effect,
+        unit="step",
+        least_seen=2,
+        excuses=(HOOKED,),
+        follows_from=("uncleared", "leaked"),
+        applies=has_updates,
+    ),
+)

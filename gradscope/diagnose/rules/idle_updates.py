@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from gradscope.diagnose.evidence import Evidence, gather
+from gradscope.diagnose.excuses import MOVED
 from gradscope.diagnose.phrases import listed, verb
+from gradscope.diagnose.rules.not_optimized import TOPIC
+from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
 from gradscope.findings import Finding
 from gradscope.quantities import counted
 from gradscope.record.graph import ParameterId
@@ -14,55 +18,56 @@ from gradscope.record.places import StackId
 from gradscope.source.files import called_name, variables_in
 
 STEPS_TO_MOVE = 5
+_NEW_TENSOR = "this creates a new tensor, and leaves the parameter as it was"
 
 
-def in_optimizers(evidence: Evidence) -> Iterator[Finding]:
-    """An optimizer of the user's own computes with the weights, and never writes to them."""
+@dataclass(frozen=True)
+class IdleUpdate:
+    stack: StackId
+    name: str  # of the optimizer, or of the variable that the update rebinds
+
+
+def _detect_in_optimizers(evidence: Evidence) -> Iterator[Suspicion[IdleUpdate]]:
+    """Optimizers of the user's own that compute with the weights, and never write to any of them."""
     record = evidence.record
     for index, optimizer in enumerate(record.optimizers):
-        held = {at for at, one in enumerate(record.parameters) if index in one.optimizers and one.had_nonzero_grad}
-        if optimizer.steps < STEPS_TO_MOVE or any(
-            record.parameters[at].moved or record.parameters[at].instances > 1 for at in held
-        ):
+        held = {at for at in evidence.held_by(index) if record.parameters[at].had_nonzero_grad}
+        if any(record.parameters[at].moved or record.parameters[at].instances > 1 for at in held):
             continue
-        inside = (mark for mark in record.cuts if "optimizer" in evidence.stack(mark.stack).within)
-        mark = next((one for one in inside if one.sources & held and not evidence.stack(one.stack).library), None)
-        if mark is not None:
-            name, owners = evidence.optimizer_name(index), evidence.owners(held)
-            yield Finding(
-                "not-optimized",
-                "warning",
-                f"{counted(optimizer.steps, 'step')} of `{name}` changed nothing in {listed(owners)}",
-                evidence.site(mark.stack, "this makes a new tensor, and leaves the parameter as it was", "stepped"),
-                names=gather(name, owners[:3], evidence.names_at(mark.stack), optimizer.kind),
-                remedy="update each parameter in place, as in `p.sub_(update)`",
-                parameters=tuple(sorted(held)),
-            )
+        for cut in record.cuts:
+            stack = evidence.stack(cut.stack)
+            if "optimizer" in stack.within and cut.sources & held and not stack.library:
+                update = IdleUpdate(cut.stack, evidence.optimizer_name(index))
+                yield Suspicion(update, stack.span, held, optimizer.steps, optimizer.steps)
+                break
 
 
-def in_loops(evidence: Evidence) -> Iterator[Finding]:
-    """`for p in parameters: p = p - step` reads each gradient, and moves nothing."""
+def _describe_in_optimizer(evidence: Evidence, verdict: Verdict[IdleUpdate]) -> Finding:
+    update, owners = verdict.details, evidence.owners(verdict.parameters)
+    optimizer = evidence.record.optimizers[evidence.record.parameters[min(verdict.parameters)].optimizers[0]]
+    return Finding(
+        verdict.code,
+        verdict.severity,
+        f"{counted(verdict.suspicion.seen, 'step')} of `{update.name}` changed nothing in {listed(owners)}",
+        evidence.site(update.stack, _NEW_TENSOR, "stepped"),
+        names=gather(update.name, owners[:3], evidence.names_at(update.stack), optimizer.kind),
+        remedy="update each parameter in place, as in `p.sub_(update)`",
+    )
+
+
+def _detect_in_loops(evidence: Evidence) -> Iterator[Suspicion[IdleUpdate]]:
+    """Loops like `for p in parameters: p = p - step`, which read each gradient and move nothing."""
     parameters = evidence.record.parameters
-    still = {at for at, one in enumerate(parameters) if one.gradients > 1 and one.instances == 1 and not one.moved}
+    candidates = evidence.parameters_where(lambda status: status.facts.gradients and status.facts.instances == 1)
     readers: dict[StackId, set[ParameterId]] = {}
     for history in evidence.record.histories:
         for event in history.events:
             if event.kind == "read":
-                readers.setdefault(event.stack, set()).update(still.intersection(history.counts))
-    told: set[ParameterId] = set()
+                readers.setdefault(event.stack, set()).update(candidates.intersection(history.counts))
     for stack, read in readers.items():
-        if read - told and (name := _rebound_for_nothing(evidence, stack)):
-            told |= read
-            owners = evidence.owners(read)
-            yield Finding(
-                "not-optimized",
-                "warning",
-                f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: the update only rebinds `{name}`",
-                evidence.site(stack, "this makes a new tensor, and leaves the parameter as it was", "stepped"),
-                names=gather(name, owners[:3]),
-                remedy=f"update each parameter in place under torch.no_grad(), as in `{name} -= step`",
-                parameters=tuple(sorted(read)),
-            )
+        if read and (name := _rebound_for_nothing(evidence, stack)):
+            seen = max(parameters[index].gradients for index in read)
+            yield Suspicion(IdleUpdate(stack, name), evidence.span(stack), read, seen)
 
 
 def _rebound_for_nothing(evidence: Evidence, stack: StackId) -> str:
@@ -76,10 +81,56 @@ def _rebound_for_nothing(evidence: Evidence, stack: StackId) -> str:
     if name not in variables_in(loop.target) or f"{name}.grad" not in ast.unparse(statement.value):
         return ""
     end = statement.end_lineno or 0, statement.end_col_offset or 0
-    mentions = (node for node in ast.walk(loop) if isinstance(node, ast.Name) and node.id == name)
-    later = (source.parent(node) for node in mentions if (node.lineno, node.col_offset) > end)
-    return name if all(getattr(use, "attr", "").startswith(("grad", "requires_grad")) for use in later) else ""
+    for node in ast.walk(loop):
+        if isinstance(node, ast.Name) and node.id == name and (node.lineno, node.col_offset) > end:
+            attribute = getattr(source.parent(node), "attr", "")
+            if not attribute.startswith(("grad", "requires_grad")):
+                return ""
+    return name
 
 
 def _is_sum(node: ast.expr) -> bool:
     return isinstance(getattr(node, "op", None), (ast.Add, ast.Sub)) or called_name(node) in ("add", "sub")
+
+
+def _describe_in_loop(evidence: Evidence, verdict: Verdict[IdleUpdate]) -> Finding:
+    update, owners = verdict.details, evidence.owners(verdict.parameters)
+    return Finding(
+        verdict.code,
+        verdict.severity,
+        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: the update only rebinds `{update.name}`",
+        evidence.site(update.stack, _NEW_TENSOR, "stepped"),
+        names=gather(update.name, owners[:3]),
+        remedy=f"update each parameter in place under torch.no_grad(), as in `{update.name} -= step`",
+        notes=(f"that the new `{update.name}` is never used is inferred from the source",),
+    )
+
+
+RULES = (
+    Rule(
+        "not-optimized",
+        "idle-optimizer",
+        "an optimizer whose step writes nothing",
+        TOPIC,
+        _detect_in_optimizers,
+        _describe_in_optimizer,
+        unit="step",
+        least_seen=STEPS_TO_MOVE,
+        rests_on_absence=True,
+        follows_from=("nonfinite",),
+        applies=lambda evidence: bool(evidence.stepping_optimizers),
+    ),
+    Rule(
+        "not-optimized",
+        "idle-loop",
+        "an update by hand that only rebinds a variable",
+        TOPIC,
+        _detect_in_loops,
+        _describe_in_loop,
+        least_seen=2,
+        excuses=(MOVED,),
+        rests_on_absence=True,
+        follows_from=("idle-optimizer",),
+        applies=lambda evidence: bool(evidence.record.histories),
+    ),
+)

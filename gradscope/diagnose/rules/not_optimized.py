@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from gradscope.diagnose.evidence import Evidence, gather, some
+from gradscope.diagnose.excuses import HOOKED, KEPT_FIXED, LIBRARY_PART, MOVED, WRITTEN_BY_HAND
 from gradscope.diagnose.phrases import listed, named, verb
-from gradscope.diagnose.rules import idle_updates
-from gradscope.diagnose.starvation import without_gradient
-from gradscope.diagnose.uses import any_use
-from gradscope.findings import Finding, Highlight, Severity, Site
+from gradscope.diagnose.starvation import gradient_is_used, without_gradient
+from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
+from gradscope.findings import Finding, GraphExcerpt, Highlight, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
@@ -18,39 +19,29 @@ from gradscope.record.places import Span
 from gradscope.record.training import Parameter
 from gradscope.remedies import Remedy
 from gradscope.remedies.gradients import RegisterModules
+from gradscope.remedies.optimizers import AssignToParameters, MakeOptimizerLater, OptimizeRunningModel, WrapParameterLast
 
-_UNREGISTERED, _LATE, _LEFT_OUT = (
-    "it is not registered with its module",
-    "it was made after the optimizer",
-    "no optimizer holds it",
-)
-_OF_SEVERAL = {
-    _UNREGISTERED: "they are not registered with their module",
-    _LATE: "they were made after the optimizer",
-    _LEFT_OUT: "no optimizer holds them",
-}
+TOPIC = "optimizer coverage"
 
+_READ = Excuse("dismissed", "the script reads the gradients, and may apply them itself")
+_INPUT = Excuse("dismissed", "the tensor is no nn.Parameter, and inputs often require grad")
+_WRAPS_COMPUTED = Excuse("dismissed", "nn.Parameter wraps a value that trained weights compute, which is graph-cut")
+_NEVER_CLEARED = Excuse("note", "the optimizer never clears the gradients either, so it may not be meant to run yet")
 
-@dataclass(frozen=True)
-class Reason:
-    why: str
-    cause: Site | None
-    advice: Remedy | str
-    severity: Severity = "warning"
-    idle: frozenset[ParameterId] = frozenset()  # what an optimizer holds in their place
+Way = Literal["detached-alias", "unregistered", "input", "no-step", "late", "other-copy", "left-out"]
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
-    tensor = next((one for one in failure.operands if not one.leaf), None)
+    tensor = next((operand for operand in failure.operands if not operand.leaf), None)
     if tensor is None or not failure.op.endswith("add_param_group"):
         return None
     name = evidence.tensor_name(tensor, failure.stack)
-    given = evidence.site(failure.stack, "an optimizer can hold only leaves", "optimizer")
-    made = evidence.site(tensor.made, "this operation makes it a computed tensor", "made")
+    given = evidence.site(failure.stack, "an optimizer can hold only leaf tensors", "optimizer")
+    made = evidence.site(tensor.made, "this operation makes it a non-leaf tensor", "made")
     return Finding(
         "not-optimized",
         "error",
-        f"{named(name)} is computed from a leaf, so an optimizer cannot hold it",
+        f"{named(name)} is not a leaf tensor, so an optimizer cannot hold it",
         made or given,
         some(given if made else None),
         gather(name, evidence.names_at(tensor.made)),
@@ -58,193 +49,321 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     )
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class Unapplied:
+    """Why no optimizer applies a parameter's gradients."""
+
+    way: Way
+    optimizer: int  # that should
+    span: Span | None  # the line to change
+    originals: frozenset[ParameterId] = frozenset()  # what an optimizer holds in the parameter's place
+
+
+def _suspicions(evidence: Evidence, left_out: bool) -> Iterator[Suspicion[Unapplied]]:
+    """Parameters that get gradients and that no step applies, grouped by the reason."""
     record = evidence.record
-    stepping = [index for index, one in enumerate(record.optimizers) if one.steps]
-    yield from list(idle_updates.in_optimizers(evidence)) or idle_updates.in_loops(evidence)
-    if not stepping:
-        return
-    idle = {one for one in without_gradient(evidence) if not evidence.ran_in_training(one)}
-    groups: dict[Reason, set[ParameterId]] = {}
-    for index, one in enumerate(record.parameters):
-        unapplied = one.gradients >= min(2, record.iterations) > 0 and not (
-            one.exposed or one.moved or one.differentiated
+    idle = {index for index in without_gradient(evidence) if not evidence.ran_in_training(index)}
+    groups: dict[tuple[Unapplied, tuple[Excuse, ...]], dict[ParameterId, frozenset[ParameterId]]] = {}
+    for index, status in enumerate(evidence.statuses):
+        parameter = status.facts
+        if status.stepped or parameter.differentiated or not parameter.gradients:
+            continue
+        unapplied = _classify(evidence, index, idle)
+        if (unapplied.way == "left-out") == left_out:
+            group = replace(unapplied, originals=frozenset()), _excuses(evidence, index, unapplied)
+            groups.setdefault(group, {})[index] = unapplied.originals
+    for (unapplied, excuses), members in groups.items():
+        originals = frozenset().union(*members.values())
+        optimizer = record.optimizers[unapplied.optimizer]
+        if optimizer.steps and optimizer.empty_steps == optimizer.steps:
+            originals |= evidence.held_by(unapplied.optimizer)
+        seen = max(record.parameters[index].gradients for index in members)
+        details = replace(unapplied, originals=originals)
+        yield Suspicion(details, unapplied.span, set(members), seen, excuses=excuses, explains=originals)
+
+
+def _excuses(evidence: Evidence, index: ParameterId, unapplied: Unapplied) -> tuple[Excuse, ...]:
+    parameter, histories = evidence.record.parameters[index], evidence.histories[index]
+    clearings = sum(history.counts[index] for history in histories if history.events[-1].kind == "clear")
+    once = Excuse("dismissed", "the parameters got a gradient only once")
+    return tuple(
+        excuses_that_hold(
+            (_READ, gradient_is_used(evidence, index)),
+            (_INPUT, unapplied.way == "input"),
+            (once, parameter.gradients < min(2, evidence.record.observed_iterations)),
+            (_WRAPS_COMPUTED, unapplied.way == "late" and _wraps_computed_value(evidence, parameter)),
+            (_NEVER_CLEARED, unapplied.way == "no-step" and clearings < 2),
         )
-        unapplied = unapplied and not any(any_use(evidence, history.events) for history in evidence.histories[index])
-        if (
-            unapplied
-            and not set(one.optimizers) & set(stepping)
-            and (reason := _reason(evidence, index, one, idle, stepping))
-        ):
-            groups.setdefault(reason, set()).add(index)
-    by_line: dict[object, tuple[Reason, set[ParameterId]]] = {}
-    for reason, parameters in groups.items():
-        key = (reason.cause.file, reason.cause.line) if reason.cause else None, reason.severity
-        by_line.setdefault(key, (reason, set()))[1].update(parameters)
-    for reason, parameters in by_line.values():
-        yield _tell(evidence, reason, parameters, stepping[0])
-    yield from _only_copies_learn(evidence, idle - {one for reason in groups for one in reason.idle})
-
-
-def _only_copies_learn(evidence: Evidence, idle: set[ParameterId]) -> Iterator[Finding]:
-    """Each iteration trains a fresh deep copy, as in meta-learning, and then steps the original's optimizer."""
-    record = evidence.record
-    copies = {
-        index: one
-        for index, one in enumerate(record.parameters)
-        if one.gradients and one.instances > 1 and "copying" in evidence.stack(one.born).within
-    }
-    pairs = [(at, index) for index, one in copies.items() for at in idle if _are_twins(one, record.parameters[at])]
-    originals = {at for at, _ in pairs}
-    holder = record.parameters[min(originals)].optimizers[0] if originals else None
-    if holder is None or record.optimizers[holder].empty_steps < record.optimizers[holder].steps:
-        return
-    owners, copy, name = evidence.owners(originals), copies[pairs[0][1]], evidence.optimizer_name(holder)
-    yield Finding(
-        "not-optimized",
-        "warning",
-        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: the gradients go to a deep copy",
-        evidence.site(copy.born, "the copy has parameters of its own, with no link to the original", "born"),
-        some(evidence.site(record.optimizers[holder].stepped, "this step has no gradient to apply", "stepped")),
-        gather(owners[:3], copy.model, name),
-        "run the model on adapted weights with torch.func.functional_call, so that gradients reach the original;"
-        f" for a first-order method, add the copy's gradients to the original's .grad before {name}.step()",
-        count=record.optimizers[holder].steps,
-        parameters=tuple(sorted(originals)),
     )
 
 
-def _reason(
-    evidence: Evidence, index: ParameterId, one: Parameter, idle: set[ParameterId], stepping: list[int]
-) -> Reason | None:
-    record = evidence.record
-    if one.alias_of is not None:
-        assigned = next(event.stack for history in evidence.histories[index] for event in history.events)
-        return Reason(
-            "the gradients are assigned to detached twins of the parameters",
-            evidence.site(assigned, "this tensor is not the one that the optimizer holds", "stored"),
-            "assign to the tensors of model.parameters(); state_dict(), .data and .detach() give other tensors",
-            idle=frozenset(idle),
-        )
-    twins = frozenset(other for other in idle if _are_twins(one, record.parameters[other]))
-    replaced = (
-        at
-        for at, other in enumerate(record.parameters)
-        if other.name == one.name != "" and _is_abandoned(evidence, other)
-    )
-    twins |= frozenset(replaced)
-    if one.unregistered and one.instances == 1:
-        container = one.unregistered != one.name
-        advice: Remedy | str = "wrap it in nn.Parameter as the last step, after any .to(), .cuda() or arithmetic"
-        if container:
-            advice = RegisterModules(one.unregistered)
-        store = evidence.store(one.born, [one.unregistered])
-        label = (
-            f"`{one.unregistered}` is a plain {'container' if container else 'tensor'},"
-            " which .parameters() does not see"
-        )
-        cause = evidence.site(one.born, label, "stored", None, store.span if store else None)
-        return Reason(_UNREGISTERED, cause, advice)
-    if not one.declared and not twins:
-        return None  # inputs often require grad
-    if one.optimizers:
-        name, facts = evidence.optimizer_name(one.optimizers[0]), record.optimizers[one.optimizers[0]]
-        bound = evidence.assignment_of(name, evidence.stack(facts.born).frames)
-        cause = evidence.site(facts.born, f"`{name}` is made here, and never steps", "optimizer", None, bound)
-        cleared = sum(h.counts[index] for h in evidence.histories[index] if h.events[-1].kind == "clear")
-        return Reason(
-            f"`{name}` never steps",
-            cause,
-            f"call {name}.step() after the backward call that is meant for it",
-            "warning" if cleared > 1 else "note",
-        )
-    current = [at for at in stepping if record.optimizers[at].born_order <= one.used_order]  # not a later training's
-    holder = record.parameters[min(twins)].optimizers[0] if twins else (current or stepping)[-1]
-    optimizer, name = record.optimizers[holder], evidence.optimizer_name(holder)
-    emptied = {holder, *(at for at, other in enumerate(record.optimizers) if other.empty_steps == other.steps)}
-    every = frozenset(other for other in idle if emptied & set(record.parameters[other].optimizers))
-    if one.born_order > optimizer.born_order and (twins or one.instances > 1 or _owner_is_optimized(evidence, one)):
-        label = f"made here, after `{name}` took the parameters"
-        cause = evidence.site(one.born, label, "born", None, _outside_constructors(evidence, one))
-        advice = (
-            f"make `{name}` after the model has its final parameters; to change a weight's values,"
-            " use copy_() under torch.no_grad()"
-        )
-        if one.instances > 2 and any(span.function == "forward" for span in evidence.stack(one.born).frames):
-            advice = "make it once, in __init__: here each forward pass gets new random weights"
-        return Reason(_LATE, cause, advice, idle=every)
-    if twins:
-        cause = evidence.site(
-            optimizer.born,
-            f"`{name}` is given {listed(evidence.owners(every))}, which the loss does not use",
-            "optimizer",
-        )
-        return Reason(
-            "the optimizer holds another copy",
-            cause,
-            "build the optimizer from the parameters of the model that runs",
-            idle=every,
-        )
-    meant = one.evaluating or one.loaded or one.in_library or one.updated is not None
-    return Reason(
-        _LEFT_OUT,
-        evidence.site(optimizer.born, f"`{name}` is made here, without it", "optimizer"),
-        "give its parameters to an optimizer; if it is meant to stay fixed, freeze it with requires_grad_(False)",
-        "note" if meant else "warning",
-        idle=every,
+def _wraps_computed_value(evidence: Evidence, parameter: Parameter) -> bool:
+    """Whether each forward pass makes the parameter anew, from weights that get no gradient as a result."""
+    unfed = without_gradient(evidence)
+    return any(
+        cut.kind == "parameter" and cut.stack == parameter.born and cut.sources & unfed and cut.iteration > 1
+        for cut in evidence.record.cuts
+        if cut.count > 2 and evidence.stack(cut.stack).module
     )
 
 
-def _is_abandoned(evidence: Evidence, one: Parameter) -> bool:
-    return any(evidence.record.optimizers[index].empty_steps > max(one.gradients, 1) for index in one.optimizers)
+def _classify(evidence: Evidence, index: ParameterId, idle: set[ParameterId]) -> Unapplied:
+    record, stepping = evidence.record, evidence.stepping_optimizers
+    parameter = record.parameters[index]
+    originals = _originals_of(evidence, parameter, idle)
+    if originals:
+        optimizer = record.parameters[min(originals)].optimizers[0]
+    else:  # not the optimizer of a later training
+        optimizer = ([at for at in stepping if record.optimizers[at].born_order <= parameter.used_order] or stepping)[-1]
+    if parameter.alias_of is not None:
+        events = [event for history in evidence.histories[index] for event in history.events]
+        span = evidence.span(events[0].stack if events else parameter.born)
+        return Unapplied("detached-alias", optimizer, span, frozenset({parameter.alias_of}))
+    if parameter.unregistered and parameter.instances == 1:
+        store = evidence.store(parameter.born, [parameter.unregistered])
+        return Unapplied("unregistered", optimizer, store.span if store else evidence.span(parameter.born))
+    if not parameter.declared and not originals:
+        return Unapplied("input", optimizer, evidence.span(parameter.born))
+    if parameter.optimizers:
+        unused = parameter.optimizers[0]
+        created = evidence.stack(record.optimizers[unused].born)
+        span = evidence.assignment_of(evidence.optimizer_name(unused), created.frames)
+        return Unapplied("no-step", unused, span or created.span)
+    is_late = parameter.born_order > record.optimizers[optimizer].born_order
+    if is_late and (originals or parameter.instances > 1 or _model_is_optimized(evidence, parameter)):
+        replaced = {at for at in idle if _is_replaced_by(record.parameters[at], parameter)}
+        return Unapplied("late", optimizer, _late_creation(evidence, parameter, optimizer), originals | replaced)
+    way: Way = "other-copy" if originals else "left-out"
+    return Unapplied(way, optimizer, evidence.span(record.optimizers[optimizer].born), originals)
+
+
+def _originals_of(evidence: Evidence, parameter: Parameter, idle: set[ParameterId]) -> frozenset[ParameterId]:
+    """The parameters that an optimizer holds in the place of this one."""
+    originals = set()
+    for index, other in enumerate(evidence.record.parameters):
+        replaced = other.name == parameter.name != "" and _is_abandoned(evidence, other)
+        if replaced or (index in idle and _are_twins(parameter, other)):
+            originals.add(index)
+    return frozenset(originals)
+
+
+def _is_abandoned(evidence: Evidence, parameter: Parameter) -> bool:
+    optimizers = evidence.record.optimizers
+    return any(optimizers[index].empty_steps > max(parameter.gradients, 1) for index in parameter.optimizers)
 
 
 def _are_twins(used: Parameter, idle: Parameter) -> bool:
-    """The same place in the same model, or in a copy of it."""
+    """Whether two parameters have the same place in the same model, or in copies of it."""
     same_place = used.name.removeprefix(used.model) == idle.name.removeprefix(idle.model)
     return (used.name == idle.name and bool(used.name)) or (same_place and used.shape == idle.shape)
 
 
-def _owner_is_optimized(evidence: Evidence, one: Parameter) -> bool:
-    return bool(one.model) and any(
-        other.optimizers and other.model == one.model for other in evidence.record.parameters
-    )
+def _is_replaced_by(old: Parameter, new: Parameter) -> bool:
+    """Whether the old parameter's layer has left the model, or lies on one path with the new one's."""
+    old_layer, new_layer = old.name.rpartition(".")[0] + ".", new.name.rpartition(".")[0] + "."
+    return not old.name or new_layer.startswith(old_layer) or old_layer.startswith(new_layer)
 
 
-def _outside_constructors(evidence: Evidence, one: Parameter) -> Span | None:
-    frames = [span for span in evidence.stack(one.born).frames[::-1] if span.function not in ("__init__", "<listcomp>")]
-    return evidence.assignment_of(one.name, frames) or next(iter(frames), None)
+def _model_is_optimized(evidence: Evidence, parameter: Parameter) -> bool:
+    others = evidence.record.parameters
+    return bool(parameter.model) and any(other.optimizers and other.model == parameter.model for other in others)
 
 
-def _tell(evidence: Evidence, reason: Reason, parameters: set[ParameterId], optimizer: int) -> Finding:
-    record = evidence.record
-    first = record.parameters[min(parameters)]
-    originals = {one for index in parameters if (one := record.parameters[index].alias_of) is not None}
-    holders = [record.parameters[index].unregistered for index in sorted(parameters)]
-    owners = list(dict.fromkeys(holders)) if all(holders) else evidence.owners(originals or parameters)
-    if reason.idle and not originals and first.name in {record.parameters[one].name for one in reason.idle}:
-        owners = evidence.owners(parameters | reason.idle)
-    call = next(iter(evidence.kept_calls), None)
-    graph = evidence.graph(call)
-    leaves = [index for index, node in enumerate(graph.nodes) if node.parameter in parameters] if graph else []
-    stepped = evidence.site(record.optimizers[optimizer].stepped, "this step does not change it", "stepped")
-    why = verb(owners, reason.why, _OF_SEVERAL.get(reason.why, reason.why))
+def _late_creation(evidence: Evidence, parameter: Parameter, optimizer: int) -> Span | None:
+    """The line that adds a parameter: the one beside the optimizer's, unless training is under way by then."""
+    created, optimizer_frames = evidence.stack(parameter.born), evidence.stack(evidence.record.optimizers[optimizer].born).frames
+    frames = [span for span in created.frames if span.function not in ("__init__", "<listcomp>")]
+    trained_before = any(call.order < parameter.born_order for call in evidence.record.calls)
+    in_training = set(evidence.loops(parameter.born)) & set(evidence.loops(evidence.record.optimizers[optimizer].stepped))
+    if not (trained_before or in_training or created.module or parameter.instances > 1):
+        stepped = evidence.stack(evidence.record.optimizers[optimizer].stepped).frames
+        for span in frames:
+            if span not in optimizer_frames and span not in stepped:
+                return span
+    return evidence.assignment_of(parameter.name, frames[::-1]) or next(reversed(frames), created.span)
+
+
+@dataclass(frozen=True)
+class _Wording:
+    of_one: str
+    of_several: str
+    cause: Site | None
+    remedy: Remedy | str
+
+
+def _word_detached_alias(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    why = "the gradients are assigned to detached aliases of the parameters"
+    cause = evidence.site(None, "this tensor is not the one that the optimizer holds", "stored", None, unapplied.span)
+    return _Wording(why, why, cause, AssignToParameters(""))
+
+
+def _word_unregistered(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    remedy: Remedy | str = RegisterModules(first.unregistered)
+    kind = "container"
+    if first.unregistered == first.name:
+        kind, remedy = "tensor", WrapParameterLast(first.name)
+    label = f"`{first.unregistered}` is a plain {kind}, which .parameters() does not see"
+    cause = evidence.site(first.born, label, "stored", None, unapplied.span)
+    return _Wording("it is not registered with its module", "they are not registered with their module", cause, remedy)
+
+
+def _word_no_step(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    name, born = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer].born
+    cause = evidence.site(born, f"`{name}` is created here, and never steps", "optimizer", None, unapplied.span)
+    why = f"`{name}` never steps"
+    return _Wording(why, why, cause, f"call {name}.step() after the backward call that is meant for it")
+
+
+def _word_late(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    name, optimizer = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer]
+    label = f"created here, after `{name}` took the model's parameters"
+    remedy: Remedy | str = MakeOptimizerLater(name, evidence.stack(optimizer.born).frames, evidence.stack(first.born).frames)
+    if first.instances > 2 and evidence.stack(first.born).module:
+        remedy = "create it once, in __init__: each forward pass now gets new weights"
+    elif set(evidence.loops(first.born)) & set(evidence.loops(optimizer.stepped)):
+        remedy = f"to change a weight's values, use copy_() under torch.no_grad(); or create `{name}` again after this line"
+    cause = evidence.site(first.born, label, "born", None, unapplied.span)
+    return _Wording("it was created after the optimizer", "they were created after the optimizer", cause, remedy)
+
+
+def _word_other_copy(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    name, born = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer].born
+    label = f"`{name}` is given {listed(evidence.owners(unapplied.originals))}, which the loss does not use"
+    why, remedy = "the optimizer holds another copy", OptimizeRunningModel(first.model)
+    return _Wording(why, why, evidence.site(born, label, "optimizer"), remedy)
+
+
+def _word_left_out(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    name, born = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer].born
+    cause = evidence.site(born, f"`{name}` is created here, without these parameters", "optimizer")
+    remedy = f"add the parameters to `{name}`; if they are meant to stay fixed, freeze them with requires_grad_(False)"
+    return _Wording("no optimizer holds it", "no optimizer holds them", cause, remedy)
+
+
+_WORDINGS: dict[Way, Callable[[Evidence, Unapplied, Parameter], _Wording]] = {
+    "detached-alias": _word_detached_alias,
+    "unregistered": _word_unregistered,
+    "no-step": _word_no_step,
+    "late": _word_late,
+    "other-copy": _word_other_copy,
+    "left-out": _word_left_out,
+}
+
+
+def _describe(evidence: Evidence, verdict: Verdict[Unapplied]) -> Finding:
+    unapplied, record = verdict.details, evidence.record
+    wording = _WORDINGS[unapplied.way](evidence, unapplied, record.parameters[min(verdict.parameters)])
+    owners = _owners(evidence, verdict)
+    step = record.optimizers[unapplied.optimizer].stepped
     return Finding(
-        "not-optimized",
-        reason.severity,
-        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: {why}",
-        reason.cause,
-        some(stepped),
-        gather(
-            owners[:3],
-            evidence.source.names_in(reason.cause.span if reason.cause else None),
-            evidence.owners(reason.idle),
-        ),
-        reason.advice,
-        (f"{counted(len(parameters), 'tensor')} got gradients that nothing applied or read",),
-        count=first.gradients,
-        parameters=tuple(sorted(parameters | reason.idle)),
-        excerpt=evidence.excerpt(call, *(Highlight(index, "origin", "in no optimizer") for index in leaves[:6]))
-        if leaves
-        else None,
+        verdict.code,
+        verdict.severity,
+        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: {verb(owners, wording.of_one, wording.of_several)}",
+        wording.cause,
+        some(evidence.site(step, f"this step does not change {verb(owners, 'it', 'them')}", "stepped")),
+        gather(owners[:3], evidence.source.names_in(unapplied.span), evidence.owners(unapplied.originals)),
+        wording.remedy,
+        (f"{counted(len(verdict.parameters), 'tensor')} got gradients that nothing applied or read",),
+        excerpt=_excerpt(evidence, verdict.parameters),
     )
+
+
+def _owners(evidence: Evidence, verdict: Verdict[Unapplied]) -> list[str]:
+    parameters, unapplied = evidence.record.parameters, verdict.details
+    if unapplied.way == "detached-alias":
+        return evidence.owners(unapplied.originals)
+    if unapplied.way == "unregistered":
+        return list(dict.fromkeys(parameters[index].unregistered for index in sorted(verdict.parameters)))
+    names = {parameters[index].name for index in verdict.parameters}
+    namesakes = {index for index in unapplied.originals if parameters[index].name in names}
+    return evidence.owners(verdict.parameters | namesakes)
+
+
+def _excerpt(evidence: Evidence, parameters: frozenset[ParameterId]) -> GraphExcerpt | None:
+    for call in evidence.kept_calls:
+        nodes = graph.nodes if (graph := evidence.graph(call)) else []
+        if leaves := [index for index, node in enumerate(nodes) if node.parameter in parameters]:
+            return evidence.excerpt(call, *(Highlight(index, "origin", "in no optimizer") for index in leaves[:6]))
+    return None
+
+
+def _detect_copies(evidence: Evidence) -> Iterator[Suspicion[ParameterId]]:
+    """Each iteration trains a fresh deep copy, as in meta-learning, and then steps the original's optimizer."""
+    record = evidence.record
+    copies = [
+        index
+        for index, parameter in enumerate(record.parameters)
+        if parameter.gradients and parameter.instances > 1 and "copying" in evidence.stack(parameter.born).within
+    ]
+    pairs = [
+        (original, copy)
+        for original in sorted(without_gradient(evidence))
+        for copy in copies
+        if not evidence.ran_in_training(original) and _are_twins(record.parameters[copy], record.parameters[original])
+    ]
+    if not pairs:
+        return
+    original, copy = pairs[0]
+    optimizer = record.optimizers[record.parameters[original].optimizers[0]]
+    if optimizer.empty_steps == optimizer.steps:
+        span = evidence.span(record.parameters[copy].born)
+        yield Suspicion(copy, span, {original for original, _ in pairs}, optimizer.steps, optimizer.steps)
+
+
+def _describe_copies(evidence: Evidence, verdict: Verdict[ParameterId]) -> Finding:
+    record, owners = evidence.record, evidence.owners(verdict.parameters)
+    copy, optimizer = record.parameters[verdict.details], record.parameters[min(verdict.parameters)].optimizers[0]
+    name = evidence.optimizer_name(optimizer)
+    return Finding(
+        verdict.code,
+        verdict.severity,
+        f"{listed(owners)} {verb(owners, 'is', 'are')} not updated: the gradients go to a deep copy",
+        evidence.site(copy.born, "the copy has parameters of its own, with no link to the original", "born"),
+        some(evidence.site(record.optimizers[optimizer].stepped, "this step has no gradient to apply", "stepped")),
+        gather(owners[:3], copy.model, name),
+        "run the model on adapted weights with torch.func.functional_call, so that gradients reach the original;"
+        f" for a first-order method, add the copy's gradients to the original's .grad before {name}.step()",
+    )
+
+
+def _has_steps(evidence: Evidence) -> bool:
+    return bool(evidence.stepping_optimizers)
+
+
+_MISPLACED = Rule(
+    "not-optimized",
+    "misplaced",
+    "parameters whose gradients no step applies",
+    TOPIC,
+    lambda evidence: _suspicions(evidence, left_out=False),
+    _describe,
+    unit="backward call",
+    excuses=(HOOKED, MOVED),
+    rests_on_absence=True,
+    blinded_by=("gradient-events",),
+    follows_from=("checkpoint", "shared-gradient"),
+    applies=_has_steps,
+)
+RULES = (
+    _MISPLACED,
+    # With no sign of a mistake beyond their absence from the optimizer, they may be meant to stay fixed.
+    replace(
+        _MISPLACED,
+        kind="left-out",
+        suspects="parameters that are in no optimizer",
+        detect=lambda evidence: _suspicions(evidence, left_out=True),
+        excuses=(HOOKED, MOVED, *KEPT_FIXED, LIBRARY_PART, WRITTEN_BY_HAND),
+    ),
+    Rule(
+        "not-optimized",
+        "trains-copies",
+        "a model whose gradients go to deep copies",
+        TOPIC,
+        _detect_copies,
+        _describe_copies,
+        unit="step",
+        rests_on_absence=True,
+        follows_from=("misplaced",),
+        applies=_has_steps,
+    ),
+)

@@ -2,101 +2,117 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
+from gradscope.diagnose.branches import unreached_use
 from gradscope.diagnose.evidence import Evidence, gather, some
+from gradscope.diagnose.excuses import GRADIENT_ELSEWHERE, LIBRARY_PART
 from gradscope.diagnose.phrases import listed, verb
-from gradscope.diagnose.starvation import cuts_before, without_gradient
-from gradscope.findings import Annotation, Finding, Severity
+from gradscope.diagnose.starvation import cuts_before, lacking_gradient, without_gradient
+from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict
+from gradscope.findings import Annotation, Finding
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
-from gradscope.record.training import Parameter
+from gradscope.torch_errors import FailureKind, classify
+
+_BEHIND_A_CUT = Excuse("dismissed", "its output reaches the loss through a cut, which is graph-cut")
+_PICKED_AT_TIMES = Excuse("note", "others like it are each used only now and then, as experts are")
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
-    """DistributedDataParallel waits for every parameter's gradient."""
-    if not failure.parameters or "finished reduction" not in failure.message:
+    """Explain the error with which DistributedDataParallel waits for every parameter's gradient."""
+    if not failure.parameters or classify(failure) is not FailureKind.DDP_UNFINISHED:
         return None
-    record = evidence.record
-    most = max(record.parameters[one].gradients for one in failure.parameters)
-    idle = {one for one in failure.parameters if record.parameters[one].gradients < most}
-    if not idle:
+    parameters = evidence.record.parameters
+    most = max(parameters[index].gradients for index in failure.parameters)
+    unused = {index for index in failure.parameters if parameters[index].gradients < most}
+    if not unused:
         return None
-    finding = _tell(evidence, idle, "error")
-    owners = evidence.owners(idle)
-    return Finding(
-        finding.code,
-        "error",
-        f"DistributedDataParallel waits for the gradient of {listed(owners)}, which was not in the loss",
-        finding.cause,
-        finding.sites + some(evidence.site(failure.stack, "the next forward pass raises here", "needed")),
-        finding.names,
-        finding.help,
-        ("find_unused_parameters=True is right only where parameters are idle on purpose",),
-        parameters=finding.parameters,
-        excerpt=finding.excerpt,
+    finding, owners = _finding(evidence, unused), evidence.owners(unused)
+    return replace(
+        finding,
+        severity="error",
+        title=f"DistributedDataParallel waits for the gradient of {listed(owners)},"
+        f" which {verb(owners, 'was', 'were')} not in the loss",
+        sites=finding.sites + some(evidence.site(failure.stack, "the next forward pass raises here", "needed")),
+        notes=("find_unused_parameters=True is right only where parameters are unused on purpose",),
     )
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
+def _detect(evidence: Evidence) -> Iterator[Suspicion[None]]:
     record = evidence.record
-    idle = without_gradient(evidence) if record.calls else set()
-    idle -= {one for _, _, explained in cuts_before(evidence, idle) for one in explained}
-    groups: dict[tuple[bool, bool], set[ParameterId]] = {}
-    for index in sorted(idle):
-        one = record.parameters[index]
-        if not one.reached:
-            groups.setdefault((evidence.ran_in_training(index), _may_be_meant(evidence, one)), set()).add(index)
-    for (_, meant), parameters in groups.items():
-        yield _tell(evidence, parameters, "note" if meant else "warning")
+    unused = {index for index in lacking_gradient(evidence) if not record.parameters[index].reached}
+    cut_off = {index for _, _, explained in cuts_before(evidence, without_gradient(evidence)) for index in explained}
+    excuses = _picked_at_times(evidence, unused) | dict.fromkeys(cut_off, _BEHIND_A_CUT)
+    for owner, members in evidence.by_owner(unused - excuses.keys()).items():
+        if not any(map(evidence.ran_in_training, members)) and (use := unreached_use(evidence, owner, min(members))):
+            reason = f"it is used at {evidence.place(use)}, under a condition that this run did not meet"
+            excuses.update(dict.fromkeys(members, Excuse("note", reason)))
+    groups: dict[tuple[bool, Excuse | None], set[ParameterId]] = {}
+    for index in sorted(unused):
+        groups.setdefault((evidence.ran_in_training(index), excuses.get(index)), set()).add(index)
+    for (_, excuse), parameters in groups.items():
+        yield Suspicion(None, parameters=parameters, excuses=[excuse] if excuse else [])
 
 
-def _may_be_meant(evidence: Evidence, parameter: Parameter) -> bool:
-    """A spare part of a library's model, or one of several alike of which each is picked only now and then."""
-    if parameter.in_library:
-        return True
-    record = evidence.record
-    most = max(one.reached for one in record.parameters)
-    alike = (one for one in record.parameters if one.born == parameter.born and one.shape == parameter.shape)
-    return any(0 < one.reached < most for one in alike)
+def _picked_at_times(evidence: Evidence, unused: set[ParameterId]) -> dict[ParameterId, Excuse]:
+    """Of the unused parameters, those whose siblings are in some backward calls and not in all."""
+    parameters = evidence.record.parameters
+    most = max((parameter.reached for parameter in parameters), default=0)
+    occasional = {(parameter.born, parameter.shape) for parameter in parameters if 0 < parameter.reached < most}
+    return {
+        index: _PICKED_AT_TIMES for index in unused if (parameters[index].born, parameters[index].shape) in occasional
+    }
 
 
-def _tell(evidence: Evidence, parameters: set[ParameterId], severity: Severity) -> Finding:
-    facts = [evidence.record.parameters[index] for index in sorted(parameters)]
-    owners = evidence.owners(parameters)
-    who, it = listed(owners), verb(owners, "it", "them")
-    dropped = [evidence.record.parameters[index] for index in parameters if evidence.ran_in_training(index)]
-    used = max((one for one in dropped if not one.reached), key=lambda one: one.used_order, default=None)
-    born = evidence.site(
-        facts[0].born,
-        f"`{owners[0]}` is made here" + ("" if used else ", and not called"),
-        "born",
-        None,
-        evidence.birthplace(min(parameters)),
-    )
-    if used is not None:
+def _finding(evidence: Evidence, unused: Collection[ParameterId]) -> Finding:
+    record, owners = evidence.record, evidence.owners(unused)
+    who, first = listed(owners), min(unused)
+    ran = [record.parameters[index] for index in unused if evidence.ran_in_training(index)]
+    dropped = max((facts for facts in ran if not facts.reached), key=lambda facts: facts.used_order, default=None)
+    born, creation = record.parameters[first].born, evidence.creation_of(first, owners[0])
+    if dropped is not None:
         title = f"{who} {verb(owners, 'runs', 'run')}, but the result never reaches the loss"
-        cause, sites = evidence.site(used.used, "this result is dropped", "used"), some(born)
-        advice = f"use this result in the output or the loss, or remove {who}"
+        cause = evidence.site(dropped.used, "this result is dropped", "used")
+        sites = some(evidence.site(born, f"`{owners[0]}` is created here", "born", None, creation))
+        remedy = f"use this result in the output or the loss, or remove {who}"
     else:
-        title = f"{who} {verb(owners, 'is', 'are')} in the optimizer, and never used"
-        cause, sites, advice = born, (), f"call {who} in the forward pass, or remove {it}"
-    call = next(iter(evidence.kept_calls), None)
+        title = f"{who} {verb(owners, 'is', 'are')} in the optimizer, but never used"
+        cause = evidence.site(born, f"`{owners[0]}` is created here, and never used", "born", None, creation)
+        sites, remedy = (), f"use {who} in the forward pass, or remove {verb(owners, 'it', 'them')}"
+    annotation = Annotation("unused", f"{', '.join(owners[:3])}: not in the loss", cause.span if cause else None)
     return Finding(
         "unused-parameter",
-        severity,
+        "warning",
         title,
         cause,
         sites,
-        gather(owners[:4], evidence.names_at(used.used if used else facts[0].born)),
-        advice,
-        (
-            f"{counted(len(parameters), 'parameter')} got no gradient in"
-            f" {counted(evidence.record.iterations, 'iteration')}",
-        ),
-        parameters=tuple(sorted(parameters)),
-        excerpt=evidence.excerpt(
-            call, Annotation("unused", f"{', '.join(owners[:3])}: not in the loss", cause.span if cause else None)
-        ),
+        gather(owners[:4], evidence.source.names_in(cause.span if cause else None)),
+        remedy,
+        (f"{counted(len(unused), 'parameter')} got no gradient in {counted(record.observed_iterations, 'iteration')}",),
+        parameters=tuple(sorted(unused)),
+        excerpt=evidence.excerpt(next(iter(evidence.kept_calls), None), annotation),
     )
+
+
+def _describe(evidence: Evidence, verdict: Verdict[None]) -> Finding:
+    return _finding(evidence, verdict.parameters)
+
+
+RULES = (
+    Rule(
+        "unused-parameter",
+        "unused",
+        "parameters in an optimizer that are in no loss",
+        "unused parameters",
+        _detect,
+        _describe,
+        excuses=(*GRADIENT_ELSEWHERE, LIBRARY_PART),
+        rests_on_absence=True,
+        blinded_by=("backward-calls",),
+        follows_from=("checkpoint", "not-optimized", "graph-cut", "shared-gradient"),
+        applies=lambda evidence: bool(evidence.record.calls and evidence.stepping_optimizers),
+    ),
+)
