@@ -5,11 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose.evidence import Evidence
+from gradscope.diagnose.evidence import Evidence, attribute_of
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span
 from gradscope.source.files import FUNCTIONS, Source, called_name, span_of, variables_in
-from gradscope.source.flow import last_word
 
 _STRUCTURAL_CALLS = ("isinstance", "hasattr", "getattr", "callable")
 
@@ -21,7 +20,7 @@ def unreached_use(evidence: Evidence, owner: str, parameter: ParameterId) -> Spa
         return None
     statement = source.statement_at(creation)
     scope = source.enclosing(statement, ast.ClassDef) or source.tree(creation.file)
-    name = last_word(owner.rstrip(".0123456789"))
+    name = attribute_of(owner)
     ran = {(span.file, span.function) for stack in evidence.record.stacks for span in stack.frames}
     for node in ast.walk(scope):
         if not isinstance(node, (ast.Name, ast.Attribute)) or not isinstance(node.ctx, ast.Load):

@@ -212,7 +212,7 @@ def _wording(evidence: Evidence, path: CutPath, owners: list[str]) -> tuple[str,
         "sample": ("`sample()`", Rsample("")),
         "grad-mode": ("switching grad mode off", EnableGrad("")),
         "gradient": ("a backward call without create_graph", CreateGraph("")),
-        "frozen": ("freezing", f"call requires_grad_(True) on {listed(owners)} before training, to undo this line"),
+        "frozen": ("freezing", f"unfreeze {listed(owners)} before training: undo this line with requires_grad_(True)"),
     }
     remedy = f"`{op}` has no derivative: give the loss the scores, their softmax, or a straight-through estimator"
     return wordings.get(cut.kind, (f"`{op}`", remedy))

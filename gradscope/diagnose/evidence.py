@@ -191,8 +191,11 @@ class Evidence:
         """The line that puts a parameter's owner into the model, rather than a class or factory that many lines use."""
         facts = self.record.parameters[parameter]
         frames = self.stack(facts.born).frames[::-1]
-        attribute = last_word(owner.rstrip(".0123456789"))
-        return self.assignment_of(attribute, frames) or self.assignment_of(facts.name, frames) or self.span(facts.born)
+        return (
+            self.assignment_of(attribute_of(owner), frames)
+            or self.assignment_of(facts.name, frames)
+            or self.span(facts.born)
+        )
 
     def assignment_of(self, name: str, frames: Iterable[Span]) -> Span | None:
         """The first of these frames whose statement assigns to a part of a dotted name."""
@@ -261,6 +264,11 @@ def readable(name: str) -> str:
     return name.replace("._orig_mod", "")
 
 
+def attribute_of(name: str) -> str:
+    """The last part of a module's name that the source spells out: `layers` for `model.layers.3`."""
+    return last_word(re.sub(r"(\.\d+)+$", "", name))
+
+
 def some(*sites: Site | None) -> tuple[Site, ...]:
     return tuple(site for site in sites if site is not None)
 
@@ -272,7 +280,9 @@ def gather(*groups: Iterable[str] | str) -> tuple[str, ...]:
 
 def _fills_result(step: Step, steps: list[Step]) -> bool:
     """Whether a helper only gathers the value into a list that it returns."""
-    gathered = (peer for peer in steps if peer.depth == step.depth and peer.kind == "collect" and "." not in peer.target)
+    gathered = (
+        peer for peer in steps if peer.depth == step.depth and peer.kind == "collect" and "." not in peer.target
+    )
     return any(gathered) and steps[-1].depth < step.depth
 
 

@@ -28,7 +28,9 @@ def collecting_hook(evidence: Evidence, stack: StackId) -> CollectingHook | None
     for file in source.files():
         for call in ast.walk(source.tree(file)):
             if isinstance(call, ast.Call) and called_name(call) in _REGISTRATIONS and call.args:
-                stores = (step for hook in _functions(source, file, call.args[0]) for step in _stores(source, file, hook))
+                stores = (
+                    step for hook in _functions(source, file, call.args[0]) for step in _stores(source, file, hook)
+                )
                 if store := next(stores, None):
                     hooks.append(CollectingHook(span_of(call, Span(file, 1, 1)), store))
     if len({hook.store.span for hook in hooks}) == 1:

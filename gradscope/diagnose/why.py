@@ -45,7 +45,7 @@ def _crash_cuts(evidence: Evidence) -> dict[ParameterId, cuts.CutPath]:
         roots = [one for one in failure.operands if not one.requires_grad]
         if failure.fatal and failure.backward is not None and roots:
             seen = cuts.observed(evidence, roots[0].cuts) + cuts.inferred(evidence, failure.stack)
-            seen = [cut for cut in seen if cut.mark.kind != "frozen"]
+            seen = [cut for cut in seen if cut.cut.kind != "frozen"]
             while cut := cuts.likeliest(evidence, seen):
                 seen.remove(cut)
                 found = dict.fromkeys(cut.sources, cut) | found
@@ -146,7 +146,7 @@ def _optimizers(evidence: Evidence, group: list[ParameterId]) -> list[str]:
 
 
 def _ending(evidence: Evidence, cut: cuts.CutPath) -> str:
-    return f"ends at {evidence.place(cut.mark.stack)}, where {cuts.account_of(evidence, cut).what} drops the history"
+    return f"ends at {evidence.place(cut.cut.stack)}, where {cuts.account_of(evidence, cut).what} drops the history"
 
 
 def _path(evidence: Evidence, index: ParameterId) -> str:

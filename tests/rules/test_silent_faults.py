@@ -453,6 +453,6 @@ def test_growth_tells_activations_from_spent_nodes():
             opt.zero_grad(); loss.backward(); opt.step()
             kept.append({})
     """
-    assert "no activations" in run(loop.format("loss")).alarms[0].notes[0]
+    assert "no saved tensors" in run(loop.format("loss")).alarms[0].notes[0]
     assert run(loop.format("loss")).alarms[0].iteration == 1
     assert "of saved tensors" in run(loop.format("model(x)")).alarms[0].notes[0]

@@ -14,9 +14,10 @@ from gradscope.diagnose.uses import keeps_reference
 from gradscope.findings import Finding
 from gradscope.record.facts import KeptGradient
 from gradscope.record.graph import ParameterId
-from gradscope.record.places import StackId
+from gradscope.record.places import Span, StackId
 from gradscope.record.training import Event, History
 from gradscope.remedies.gradients import CloneGrad
+from gradscope.source.files import called_name
 from gradscope.source.flow import drops_value, follow
 
 LIVE_VIEW_USES = 3
@@ -31,7 +32,7 @@ class Kept:
 
     taken: StackId
     overwritten: StackId
-    used: StackId
+    used: Span | None
     restored: bool = False  # the use assigns it back to `.grad`
 
 
@@ -43,7 +44,7 @@ def _detect_kept(evidence: Evidence) -> Iterator[Suspicion[Kept]]:
         live_view = fact.takes.get(taken, 1) == 1 and fact.generations >= LIVE_VIEW_USES and fact.times == 1
         calls = [call for call in evidence.record.calls if fact.parameter in call.parameters]
         yield Suspicion(
-            Kept(taken, fact.overwritten, fact.used),
+            Kept(taken, fact.overwritten, evidence.span(fact.used)),
             evidence.span(taken),
             {fact.parameter},
             fact.count,
@@ -80,17 +81,24 @@ def _consumer(evidence: Evidence, take: StackId) -> ast.AST | None:
 
 def _restored(evidence: Evidence) -> Iterator[Suspicion[Kept]]:
     """Gradients that are saved by reference and assigned back after a backward call has added to them."""
+    counts: dict[Kept, Counter[ParameterId]] = {}
     for history in evidence.record.histories:
-        if history.events[-1].kind == "clear":  # an assignment ends a history without an event
-            continue
         for take, backward in _overwritten_takes(evidence, history):
-            carriers = follow(evidence.source, evidence.stack(take).frames, _drops_reference).carriers
-            for assignment in _assignments_to(evidence, min(history.counts)):
-                statement = evidence.source.statement_at(evidence.span(assignment))
-                if isinstance(statement, ast.Assign) and statement.value in carriers:
-                    kept = Kept(take, backward, assignment, restored=True)
-                    seen = max(history.counts.values())
-                    yield Suspicion(kept, evidence.span(take), set(history.counts), seen, iteration=history.iteration)
+            if assignment := _assignment_after(evidence, take, backward):
+                counts.setdefault(Kept(take, backward, assignment, restored=True), Counter()).update(history.counts)
+    for kept, counter in counts.items():
+        yield Suspicion(kept, evidence.span(kept.taken), set(counter), max(counter.values()))
+
+
+def _assignment_after(evidence: Evidence, take: StackId, backward: StackId) -> Span | None:
+    """The statement below a backward call that gives a kept reference back to the `.grad` that it was taken from."""
+    taken, frames = evidence.source.text(evidence.span(take)), evidence.stack(backward).frames
+    for step in follow(evidence.source, evidence.stack(take).frames, _drops_reference).steps:
+        if step.target == taken and step.depth < len(frames):
+            call = frames[step.depth]
+            if (call.file, call.function) == (step.span.file, step.span.function) and call.line < step.span.line:
+                return step.span
+    return None
 
 
 def _overwritten_takes(evidence: Evidence, history: History) -> Iterator[tuple[StackId, StackId]]:
@@ -107,20 +115,18 @@ def _overwritten_takes(evidence: Evidence, history: History) -> Iterator[tuple[S
 def _drops_reference(node: ast.AST) -> bool:
     """Whether an expression makes a new tensor, and so no longer stands for the `.grad` itself."""
     if isinstance(node, ast.Call):
-        return not (isinstance(node.func, ast.Name) and node.func.id in ("zip", "enumerate", "list", "tuple"))
+        return called_name(node) not in ("zip", "enumerate", "list", "tuple", "items", "append", "detach")
     return isinstance(node, (ast.BinOp, ast.UnaryOp, ast.Compare)) or drops_value(node)
-
-
-def _assignments_to(evidence: Evidence, parameter: ParameterId) -> set[StackId]:
-    events = (event for history in evidence.histories[parameter] for event in history.events)
-    return {event.stack for event in events if event.kind == "assign"}
 
 
 def _describe_kept(evidence: Evidence, verdict: Verdict[Kept]) -> Finding:
     kept = verdict.details
     holders = follow(evidence.source, evidence.stack(kept.taken).frames, drops_value).names()
     name = next(iter(holders), "")
-    use = "and assigned back here, which changes nothing" if kept.restored else "and read here, with the new values"
+    use, notes = "and read here, with the new values", [".detach() and .data share the memory too"]
+    if kept.restored:
+        use = "and assigned back here, which changes nothing"
+        notes.append("that this assigns the same tensor is inferred from the source")
     return Finding(
         verdict.code,
         verdict.severity,
@@ -128,11 +134,11 @@ def _describe_kept(evidence: Evidence, verdict: Verdict[Kept]) -> Finding:
         evidence.site(kept.taken, "this keeps a reference, not a copy", "taken"),
         some(
             evidence.site(kept.overwritten, "the tensor is overwritten here", "written"),
-            evidence.site(kept.used, use, "used"),
+            evidence.site(None, use, "used", None, kept.used),
         ),
-        gather(holders[:3], evidence.names_at(kept.used)[:3], evidence.names_at(kept.taken)),
+        gather(holders[:3], evidence.source.names_in(kept.used)[:3], evidence.names_at(kept.taken)),
         CloneGrad(name),
-        (".detach() and .data share the memory too",),
+        tuple(notes),
     )
 
 

@@ -10,9 +10,9 @@ from itertools import pairwise
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.excuses import HOOKED
 from gradscope.diagnose.phrases import listed
+from gradscope.diagnose.starvation import gradient_is_used
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
 from gradscope.diagnose.uses import any_use
-from gradscope.diagnose.starvation import gradient_is_used
 from gradscope.findings import Finding, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import CallSummary

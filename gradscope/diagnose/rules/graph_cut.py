@@ -115,7 +115,9 @@ def _describe_all_frozen(evidence: Evidence, verdict: Verdict[StackId | None]) -
     optimizer, owners = evidence.stepping_optimizers[0], evidence.owners(verdict.parameters)
     name = evidence.optimizer_name(optimizer)
     frozen = evidence.site(verdict.details, f"{listed(owners)} {verb(owners, 'is', 'are')} frozen here", "cut")
-    stepped = evidence.site(evidence.record.optimizers[optimizer].stepped, "this step has no gradient to apply", "stepped")
+    stepped = evidence.site(
+        evidence.record.optimizers[optimizer].stepped, "this step has no gradient to apply", "stepped"
+    )
     return Finding(
         verdict.code,
         verdict.severity,

@@ -195,7 +195,9 @@ def _describe(evidence: Evidence, verdict: Verdict[Growth]) -> Finding:
         remedy = "look for a hook, a logger or a cache that receives this result, and give it the result's .detach()"
     hidden = None
     if retained:
-        hidden = evidence.site(retained.stack, "retain_graph=True hides it: each call walks the whole chain", "backward")
+        hidden = evidence.site(
+            retained.stack, "retain_graph=True hides it: each call walks the whole chain", "backward"
+        )
     cause = evidence.site(holder.made, label, "stored", None, binding.span if binding else None)
     notes = (_cost(growth, unit),)
     return Finding(verdict.code, verdict.severity, title, cause, some(hidden), names, remedy, notes, excerpt=excerpt)

@@ -144,7 +144,9 @@ def _until_the_cut(evidence: Evidence, path: CutPath, annotation: Annotation) ->
     return GraphExcerpt(graph, path.cut.iteration, annotations=(end,))
 
 
-def _constant_derivative(evidence: Evidence, failure: Failure, loss: TensorFacts, needed: Site | None) -> Finding | None:
+def _constant_derivative(
+    evidence: Evidence, failure: Failure, loss: TensorFacts, needed: Site | None
+) -> Finding | None:
     used = evidence.names_at(loss.made) + evidence.names_at(failure.stack)
     for call in evidence.record.calls:
         if not call.first.create_graph:
@@ -191,7 +193,10 @@ def _input_without_grad(evidence: Evidence, failure: Failure) -> Finding | None:
     path = cuts.likeliest(evidence, cuts.observed(evidence, tensor.cuts))
     asked = evidence.site(failure.stack, "its gradient is asked for here", "needed")
     if path is not None and path.cut.kind == "frozen":
-        cause, remedy = evidence.site(path.cut.stack, "frozen here", "made"), "leave frozen parameters out of the inputs"
+        cause, remedy = (
+            evidence.site(path.cut.stack, "frozen here", "made"),
+            "leave frozen parameters out of the inputs",
+        )
     else:
         cause = evidence.site(tensor.made, "created here, without requires_grad", "made")
         remedy = f"call {name or 'x'}.requires_grad_() before the forward pass uses it"

@@ -9,8 +9,9 @@ from typing import Literal
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.excuses import HOOKED, KEPT_FIXED, LIBRARY_PART, MOVED, WRITTEN_BY_HAND
 from gradscope.diagnose.phrases import listed, named, verb
-from gradscope.diagnose.starvation import gradient_is_used, without_gradient
+from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
+from gradscope.diagnose.uses import any_use
 from gradscope.findings import Finding, GraphExcerpt, Highlight, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
@@ -19,7 +20,12 @@ from gradscope.record.places import Span
 from gradscope.record.training import Parameter
 from gradscope.remedies import Remedy
 from gradscope.remedies.gradients import RegisterModules
-from gradscope.remedies.optimizers import AssignToParameters, MakeOptimizerLater, OptimizeRunningModel, WrapParameterLast
+from gradscope.remedies.optimizers import (
+    AssignToParameters,
+    MakeOptimizerLater,
+    OptimizeRunningModel,
+    WrapParameterLast,
+)
 
 TOPIC = "optimizer coverage"
 
@@ -88,13 +94,25 @@ def _excuses(evidence: Evidence, index: ParameterId, unapplied: Unapplied) -> tu
     once = Excuse("dismissed", "the parameters got a gradient only once")
     return tuple(
         excuses_that_hold(
-            (_READ, gradient_is_used(evidence, index)),
+            (_READ, _has_own_reader(evidence, index)),
             (_INPUT, unapplied.way == "input"),
             (once, parameter.gradients < min(2, evidence.record.observed_iterations)),
             (_WRAPS_COMPUTED, unapplied.way == "late" and _wraps_computed_value(evidence, parameter)),
             (_NEVER_CLEARED, unapplied.way == "no-step" and clearings < 2),
         )
     )
+
+
+def _has_own_reader(evidence: Evidence, index: ParameterId) -> bool:
+    """Whether the script uses a gradient, other than in a line that also logs or clips the stepped ones."""
+    stepped = {
+        event
+        for history in evidence.record.histories
+        if any(evidence.statuses[other].stepped for other in history.counts)
+        for event in history.events
+        if evidence.record.parameters[index].declared
+    }
+    return any(any_use(evidence, set(history.events) - stepped) for history in evidence.histories[index])
 
 
 def _wraps_computed_value(evidence: Evidence, parameter: Parameter) -> bool:
@@ -114,7 +132,9 @@ def _classify(evidence: Evidence, index: ParameterId, idle: set[ParameterId]) ->
     if originals:
         optimizer = record.parameters[min(originals)].optimizers[0]
     else:  # not the optimizer of a later training
-        optimizer = ([at for at in stepping if record.optimizers[at].born_order <= parameter.used_order] or stepping)[-1]
+        optimizer = ([at for at in stepping if record.optimizers[at].born_order <= parameter.used_order] or stepping)[
+            -1
+        ]
     if parameter.alias_of is not None:
         events = [event for history in evidence.histories[index] for event in history.events]
         span = evidence.span(events[0].stack if events else parameter.born)
@@ -171,10 +191,15 @@ def _model_is_optimized(evidence: Evidence, parameter: Parameter) -> bool:
 
 def _late_creation(evidence: Evidence, parameter: Parameter, optimizer: int) -> Span | None:
     """The line that adds a parameter: the one beside the optimizer's, unless training is under way by then."""
-    created, optimizer_frames = evidence.stack(parameter.born), evidence.stack(evidence.record.optimizers[optimizer].born).frames
+    created, optimizer_frames = (
+        evidence.stack(parameter.born),
+        evidence.stack(evidence.record.optimizers[optimizer].born).frames,
+    )
     frames = [span for span in created.frames if span.function not in ("__init__", "<listcomp>")]
     trained_before = any(call.order < parameter.born_order for call in evidence.record.calls)
-    in_training = set(evidence.loops(parameter.born)) & set(evidence.loops(evidence.record.optimizers[optimizer].stepped))
+    in_training = set(evidence.loops(parameter.born)) & set(
+        evidence.loops(evidence.record.optimizers[optimizer].stepped)
+    )
     if not (trained_before or in_training or created.module or parameter.instances > 1):
         stepped = evidence.stack(evidence.record.optimizers[optimizer].stepped).frames
         for span in frames:
@@ -217,11 +242,15 @@ def _word_no_step(evidence: Evidence, unapplied: Unapplied, first: Parameter) ->
 def _word_late(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
     name, optimizer = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer]
     label = f"created here, after `{name}` took the model's parameters"
-    remedy: Remedy | str = MakeOptimizerLater(name, evidence.stack(optimizer.born).frames, evidence.stack(first.born).frames)
+    remedy: Remedy | str = MakeOptimizerLater(
+        name, evidence.stack(optimizer.born).frames, evidence.stack(first.born).frames
+    )
     if first.instances > 2 and evidence.stack(first.born).module:
         remedy = "create it once, in __init__: each forward pass now gets new weights"
     elif set(evidence.loops(first.born)) & set(evidence.loops(optimizer.stepped)):
-        remedy = f"to change a weight's values, use copy_() under torch.no_grad(); or create `{name}` again after this line"
+        remedy = (
+            f"to change a weight's values, use copy_() under torch.no_grad(); or create `{name}` again after this line"
+        )
     cause = evidence.site(first.born, label, "born", None, unapplied.span)
     return _Wording("it was created after the optimizer", "they were created after the optimizer", cause, remedy)
 
