@@ -1,1 +1,1 @@
-"""Findings in, patches out: rules propose candidates, and trials prove or refute them."""
+"""Findings in, patches out: rules propose candidates, and trials check them."""
