@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, ClassVar
 from gradscope import __version__
 from gradscope.capture.options import TraceOptions
 from gradscope.process.shadowing import own_imports
+from gradscope.process.tracebacks import print_if_debugging
 from gradscope.record.model import Record
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class TracerHandle:
         self._options = options
         self._on_iteration = on_iteration
         self._tracer: Tracer | None = None
-        self._faults: list[str] = []
+        self._internal_errors: list[str] = []
         self._shown_names: dict[str, str] = {}
 
     @property
@@ -69,7 +70,7 @@ class TracerHandle:
         tracer, self._tracer = self._tracer, None
         if tracer:
             with self.containing_errors():
-                tracer.abandon()
+                tracer.detach()
 
     def step(self) -> None:
         if self._tracer:
@@ -99,7 +100,7 @@ class TracerHandle:
         # A rank that fails before it has a process group is known only by what torchrun told it.
         if record.process.rank is None and "TORCHELASTIC_RUN_ID" in os.environ and os.getenv("RANK", "").isdecimal():
             record.process.rank = int(os.environ["RANK"])
-        record.internal_errors = [*record.internal_errors, *self._faults]
+        record.internal_errors = [*record.internal_errors, *self._internal_errors]
         record.process.versions.update(gradscope=__version__, python=platform.python_version(), platform=sys.platform)
         return record
 
@@ -108,10 +109,11 @@ class TracerHandle:
         try:
             yield
         except Exception as error:
+            print_if_debugging(error)
             place = traceback.extract_tb(error.__traceback__)[-1]
-            fault = f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
-            if fault not in self._faults:
-                self._faults.append(fault)
+            description = f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
+            if description not in self._internal_errors:
+                self._internal_errors.append(description)
 
 
 def step() -> None:

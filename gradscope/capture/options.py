@@ -9,3 +9,4 @@ from dataclasses import dataclass
 class TraceOptions:
     include: tuple[str, ...] = ()  # installed packages that count as the user's code
     keep_iterations: tuple[int, ...] = ()  # whose graphs are kept, beside the first and the last
+    loss_log: str | None = None  # a folder: each rank's file gets a line `iteration loss` for each backward call

@@ -1,157 +1,249 @@
-"""Attaches to torch, and gives what it has seen as a record."""
+"""Builds and wires the parts of capture, attaches them to torch, and gives what they have seen as a record."""
 
 from __future__ import annotations
 
 import copy
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import ClassVar, Protocol
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from gradscope.capture.collectors.blockages import Blockages
+from gradscope.capture.collectors.calls import CallSummaries
+from gradscope.capture.collectors.checkpoints import Checkpoints
+from gradscope.capture.collectors.crossings import Crossings
+from gradscope.capture.collectors.describe import TensorDescriber
+from gradscope.capture.collectors.failure_log import FailureLog
+from gradscope.capture.collectors.failures import Failures
+from gradscope.capture.collectors.finiteness import Finiteness
+from gradscope.capture.collectors.functions import Functions
+from gradscope.capture.collectors.growth import Growth
+from gradscope.capture.collectors.holders import Holders
+from gradscope.capture.collectors.losses import LossLog
+from gradscope.capture.collectors.movement import Movement
+from gradscope.capture.collectors.norms import GradientNorms
+from gradscope.capture.collectors.operands import OperandScanner
+from gradscope.capture.collectors.overwrites import Overwrites
+from gradscope.capture.collectors.protocol import Collector, Collectors
+from gradscope.capture.collectors.reuses import Reuses
+from gradscope.capture.collectors.series import Series
 from gradscope.capture.core.clock import Clock
-from gradscope.capture.graphs.snapshots import graph_of
+from gradscope.capture.core.context import Context
+from gradscope.capture.core.stamps import Stamps
+from gradscope.capture.gaps import GapLog
+from gradscope.capture.graphs.archive import Archive
+from gradscope.capture.graphs.backward import GraphWalker
+from gradscope.capture.graphs.snapshots import Snapshots
+from gradscope.capture.hooks.accessors import Accessors
 from gradscope.capture.hooks.compiler import Compiler
+from gradscope.capture.hooks.dataflow import Dataflow
 from gradscope.capture.hooks.engine import Engine
+from gradscope.capture.hooks.mode_stack import ModeStack
+from gradscope.capture.hooks.observer import Observer
 from gradscope.capture.hooks.optimizers import Optimizers
+from gradscope.capture.hooks.parameters import ParameterHooks
+from gradscope.capture.hooks.stamper import Stamper
+from gradscope.capture.hooks.user_backward import UserBackwardHooks
+from gradscope.capture.leaves.histories import Histories
+from gradscope.capture.leaves.naming import Naming
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.values import Values
+from gradscope.capture.loop import Loop
 from gradscope.capture.options import TraceOptions
-from gradscope.capture.session import Session
+from gradscope.capture.stacks.sites import CallSites
+from gradscope.capture.stacks.usercode import UserCode
+from gradscope.capture.stacks.variables import Variables
+from gradscope.capture.tensors.cuts import Cuts
+from gradscope.capture.tensors.gradients import Gradients
+from gradscope.capture.tensors.writes import Writes
 from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.guard import suspended
+from gradscope.capture.torchapi.patches import Patches
 from gradscope.capture.torchapi.walk import walk
 from gradscope.record.graph import Backward
 from gradscope.record.model import Record
 
 
+class Hook(Protocol):
+    def install(self, patches: Patches) -> None: ...
+
+
 class Tracer:
-    attached: list[Tracer] = []  # noqa: RUF012 - torch is patched for the whole process
+    attached: ClassVar[list[Tracer]] = []  # torch is patched for the whole process
 
     def __init__(self, options: TraceOptions, on_iteration: Callable[[int], None] | None = None) -> None:
-        self._session = Session(options, on_iteration)
-        self._parts = Engine(self._session), Optimizers(self._session), Compiler(self._session)
-        self._session.record.process.versions = {"torch": str(torch.__version__)}
+        """Build the parts, lowest layer first. Each is given only parts that are complete."""
+        clock = Clock()
+        gaps = GapLog(lambda: clock.iteration)
+        context = Context(gaps)
+        user = UserCode(options.include)
+        variables = Variables(user, gaps)
+
+        values = Values(clock)
+        histories = Histories(context, clock)
+        leaves = Leaves(context, values, histories)
+        naming = Naming(gaps, user, variables, leaves)
+        sites = CallSites(user, naming.of_module, gaps)
+        stamps = Stamps(clock, sites)
+
+        archive = Archive(context, options.keep_iterations)
+        snapshots = Snapshots(context, clock, stamps, leaves, naming)
+        walker = GraphWalker(gaps, clock, stamps, leaves, snapshots, archive)
+
+        cuts = Cuts(context, clock, leaves, snapshots, archive)
+        writes = Writes(context, clock, values)
+        gradients = Gradients(context, clock, values, leaves, histories)
+
+        describer = TensorDescriber(variables, stamps, values, leaves, naming, cuts, writes)
+        summaries = CallSummaries(context, clock, archive)
+        reuses = Reuses()
+        overwrites = Overwrites(context, clock, writes, describer)
+        movement = Movement()
+        scanner = OperandScanner(context, writes, describer)
+        finiteness = Finiteness(context, clock, walker, summaries, scanner, Blockages(context, cuts))
+        functions = Functions(user)
+        log = FailureLog(context, clock, archive)
+        failures = Failures(context, user, sites, leaves, snapshots, log, describer, overwrites, functions, finiteness)
+        holders = Holders(context, clock, variables, snapshots, archive)
+        growth = Growth(clock, sites, holders)
+        crossings = Crossings(context, stamps, variables)
+        checkpoints = Checkpoints(context, clock, values)
+
+        # They hear each event in this order.
+        listeners: list[Collector] = [
+            summaries,
+            reuses,
+            overwrites,
+            movement,
+            GradientNorms(),
+            finiteness,
+            failures,
+            growth,
+            Series(growth),
+        ]
+        if options.loss_log:
+            listeners.append(LossLog(options.loss_log))
+        collectors = Collectors(context, listeners)
+        loop = Loop(context, clock, collectors, on_iteration)
+
+        dataflow = Dataflow(
+            context, clock, values, leaves, naming, archive, cuts, writes, gradients,
+            crossings, checkpoints, growth, finiteness, collectors,
+        )  # fmt: skip
+        accessors = Accessors(
+            context, clock, sites, values, leaves, naming, cuts, gradients, movement, failures, dataflow
+        )
+        mode_stack = ModeStack(context, Observer(context, clock, sites, failures, loop, dataflow, accessors))
+        stamper = Stamper(context, clock, sites, loop, mode_stack)
+        engine = Engine(
+            context, clock, sites, stamps, values, naming, walker, cuts, gradients,
+            collectors, loop, mode_stack, stamper,
+        )  # fmt: skip
+        self._hooks: list[Hook] = [
+            stamper,
+            ParameterHooks(context, clock, sites, values, cuts),
+            UserBackwardHooks(context, functions),
+            engine,
+            Optimizers(
+                context, clock, sites, variables, leaves, naming, writes, gradients, collectors, loop, mode_stack
+            ),
+            Compiler(context, user, sites, mode_stack),
+            mode_stack,
+        ]
+
+        self._patches = Patches(gaps)
+        self._context, self._clock, self._user, self._sites = context, clock, user, sites
+        self._leaves, self._histories, self._snapshots = leaves, histories, snapshots
+        self._reuses, self._holders, self._growth, self._failures = reuses, holders, growth, failures
+        self._collectors, self._loop = collectors, loop
+        context.record.process.versions = {"torch": str(torch.__version__)}
 
     def attach(self) -> None:
-        session = self._session
-        session.active = True
+        self._context.active = True
         Tracer.attached.append(self)
-        for part in (session.anomaly, session.leaves, session.functions, *self._parts, session.presence):
-            session.guarded(part.install)
-        session.patches.wrap(torch.utils, "swap_tensors", session.values.swapper, "tensors cannot be swapped")
-        if not internals.SAVED_DATA_IS_VISIBLE:
-            loss = "saved tensors are not read"
-            session.saved_hooks_used = not session.patches.wrap(
-                internals.autograd_bindings, internals.SAVED_HOOKS_PUSH, self._hook_pusher, loss
-            )
+        for kind, message in internals.MISSING:
+            self._context.gaps.note(kind, message)
+        for hook in self._hooks:
+            self._context.guarded(hook.install, self._patches)
 
     def detach(self) -> None:
-        session = self._session
-        session.guarded(session.leaves.check_movement)
-        session.active = False
-        session.patches.undo()
-        session.sites.calls.leave()
-        Clock.resume_at = max(Clock.resume_at, session.clock.order)
+        """Put torch back as it was. This computes nothing, so a forked child may call it."""
+        self._context.active = False
+        self._patches.undo()
+        self._sites.calls.leave()
+        self._clock.stop()
         Tracer.attached[:] = [tracer for tracer in Tracer.attached if tracer is not self]
 
-    def abandon(self) -> None:
-        """In a forked child, which must compute nothing on the parent's behalf."""
-        self._session.active = False
-        self.detach()
-
     def note_exception(self, error: BaseException) -> None:
-        self._session.guarded(self._session.failures.at_exit, error)
+        self._context.guarded(self._failures.at_exit, error)
 
     def rename_source(self, filename: str, shown: str) -> None:
-        self._session.user.rename(filename, shown)
+        self._user.rename(filename, shown)
 
     def step(self) -> None:
-        """End an iteration by hand. From the first such call on, none is inferred."""
-        clock = self._session.clock
-        if not clock.by_hand:
-            clock.iteration = clock.phase.iteration = 1
-            self._session.archive.merge_iterations()
-            self._session.series.restart()
-        clock.by_hand, clock.last_update_site = True, None
-        clock.end()
-        self._session.announce_iterations()
-        self._session.stepped_at = self._session.nodes
+        self._loop.step_by_hand()
 
     @property
     def iterations(self) -> int:
-        session = self._session
-        if session.clock.stopped_at is not None:
-            return session.clock.stopped_at
-        return session.clock.iteration - (session.nodes == session.stepped_at and not session.clock.last_update_site)
+        return self._loop.iterations
 
     @property
     def nodes(self) -> int:
-        return self._session.nodes
+        return self._clock.nodes
 
     @property
     def live_nodes(self) -> int:
-        return self._session.growth.live()[0]
+        return self._growth.live()[0]
 
     @property
     def limits(self) -> list[str]:
-        return [gap.message for gap in self._session.record.gaps if gap.message]
+        return [gap.message for gap in self._context.gaps.so_far() if gap.message]
 
     @property
     def fact_count(self) -> int:
-        record = self._session.record
-        lists = (record.failures, record.nonfinite, record.hidden_writes, record.reuses, record.kept_gradients)
-        return sum(len(facts) for facts in lists) + self._session.growth.surveys
+        """Grows whenever a new snapshot could hold a new finding."""
+        record = self._context.record
+        lists = (record.failures, record.nonfinite, record.hidden_writes, record.kept_gradients)
+        return sum(len(facts) for facts in lists) + self._reuses.count + self._holders.searches
 
     def snapshot(self) -> Record:
-        session, record = self._session, self._session.record
-        session.guarded(session.leaves.check_movement)
-        session.guarded(session.is_distributed)
-        graphs, backwards = session.archive.so_far()
-        piles, holders = session.growth.so_far()
-        return replace(
-            record,
-            process=copy.deepcopy(record.process),
-            iterations=self.iterations,
-            nodes=session.nodes,
-            observed=[(1, self.iterations)] if self.iterations else [],
-            training_threads=max(len(session.trainers), 1),
-            internal_errors=list(record.internal_errors),
-            sources=dict(session.user.sources),
-            stacks=list(session.sites.stacks),
-            graphs=graphs,
-            backwards=backwards,
-            samples=session.series.so_far(self.iterations, *session.growth.live()) if self.iterations else [],
-            histories=session.histories.so_far(),
-            live_nodes=piles,
-            holders=holders,
+        context, iterations = self._context, self.iterations
+        context.guarded(context.is_distributed)
+        record = replace(context.record, process=copy.deepcopy(context.record.process))
+        record.iterations, record.nodes = iterations, self._clock.nodes
+        record.observed = [(1, iterations)] if iterations else []
+        record.training_threads = max(len(self._loop.training_threads), 1)
+        with suspended():
+            self._collectors.snapshot(record)
+        record.histories = self._histories.so_far(self._leaves.all)
+        record.sources, record.stacks = dict(self._user.sources), list(self._sites.stacks)
+        record.gaps, record.internal_errors = context.gaps.so_far(), list(context.record.internal_errors)
+        return record
+
+    def record_of(self, tensor: Tensor) -> Record:
+        """A record that holds only the graph of one tensor."""
+        if self not in Tracer.attached:
+            self._context.saved_hooks_used = True  # they may have been, unseen
+        with suspended():
+            roots = [] if tensor.grad_fn is None else [tensor.grad_fn]
+            graph = self._snapshots.graph_of(walk(roots), roots)
+        iteration = self._clock.iteration
+        call = Backward(self._sites.locate(sys._getframe()).id, iteration, "backward", graph=0)
+        return Record(
+            iterations=iteration,
+            nodes=len(graph.nodes),
+            sources=dict(self._user.sources),
+            stacks=list(self._sites.stacks),
+            graphs=[graph],
+            backwards=[call],
+            parameters=list(self._context.record.parameters),
         )
-
-    def _hook_pusher(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """Older torch does not tell which saved tensors have hooks, so once there are any, none is read."""
-
-        def push_hooks(*args: Any) -> Any:
-            self._session.saved_hooks_used = True
-            return original(*args)
-
-        return push_hooks
 
 
 def record_of(tensor: Tensor) -> Record:
     """The graph of one tensor, with source lines if a tracer saw it being made."""
-    watching = bool(Tracer.attached)
-    session = Tracer.attached[-1]._session if watching else Session(TraceOptions())
-    session.saved_hooks_used |= not watching
-    with internals.unobserved():
-        roots = [] if tensor.grad_fn is None else [tensor.grad_fn]
-        graph = graph_of(session, walk(roots), roots)
-    iteration = session.clock.iteration
-    call = Backward(session.sites.locate(sys._getframe()).id, iteration, "backward", graph=0)
-    return Record(
-        iterations=iteration,
-        nodes=len(graph.nodes),
-        sources=dict(session.user.sources),
-        stacks=list(session.sites.stacks),
-        graphs=[graph],
-        backwards=[call],
-        parameters=list(session.record.parameters),
-    )
+    tracer = Tracer.attached[-1] if Tracer.attached else Tracer(TraceOptions())
+    return tracer.record_of(tensor)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import os
+import sys
+import traceback
 from types import CodeType, TracebackType
 from typing import Any
 
@@ -15,6 +17,12 @@ _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 def is_own(code: CodeType) -> bool:
     return code.co_name == RELAY_NAME or code.co_filename.startswith(PACKAGE_FOLDER)
+
+
+def print_if_debugging(error: BaseException) -> None:
+    """Print the full traceback of an error in gradscope itself, if GRADSCOPE_DEBUG is set."""
+    if os.environ.get("GRADSCOPE_DEBUG", "0") not in ("", "0"):
+        traceback.print_exception(error, file=sys.__stderr__)
 
 
 def exception_chain(error: BaseException) -> list[BaseException]:

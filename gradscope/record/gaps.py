@@ -7,10 +7,10 @@ from typing import Literal
 from msgspec import Struct
 
 GapKind = Literal[
-    "graph-nodes", "graph-shapes", "call-stacks", "cuts", "cut-sources", "crossings", "gradient-reads",
-    "gradient-events", "timeline", "kept-gradients", "hidden-writes", "write-log", "holder-searches", "name-searches",
-    "nan-hooks", "nan-scans", "zero-gradients", "failures", "compiled-operations", "compiled-region", "backward-calls",
-    "torch-feature", "ended-early",
+    "graph-nodes", "graphs", "leaves", "checkpoint-shapes", "call-stacks", "cuts", "cut-sources", "crossings",
+    "gradient-reads", "gradient-events", "timeline", "kept-gradients", "hidden-writes", "write-log",
+    "holder-searches", "name-searches", "nan-hooks", "nan-scans", "zero-gradients", "failures", "compiled-operations",
+    "compiled-region", "backward-calls", "operations", "torch-feature", "ended-early",
 ]  # fmt: skip
 """Which sight was lost. docs/limits.md says what each kind costs."""
 

@@ -26,6 +26,7 @@ class Plan:
     ignore: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     keep_iterations: tuple[int, ...] = ()
+    loss_log: str | None = None
 
     @staticmethod
     def inherited() -> Plan | None:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 import random
 import sys
-from functools import partial
 
 from gradscope.process.imports import when_imported
-from gradscope.process.shadowing import own_imports
 from gradscope.trial import layout
 from gradscope.trial.files import Redirection
 from gradscope.trial.shadow import Shadow
@@ -22,16 +20,8 @@ def confine() -> None:
     Redirection(Shadow(folder)).install()
     random.seed(_SEED)
     when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(_SEED))
-    when_imported("torch", partial(_prepare_torch, folder))
+    when_imported("torch", lambda: sys.modules["torch"].manual_seed(_SEED))
 
 
 def confine_children() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (layout.STARTUP_FOLDER, os.environ.get("PYTHONPATH"))))
-
-
-def _prepare_torch(folder: str) -> None:
-    with own_imports():
-        from gradscope.capture.collectors.losses import note_losses
-
-    sys.modules["torch"].manual_seed(_SEED)
-    note_losses(layout.losses_folder(folder))

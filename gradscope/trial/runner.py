@@ -68,6 +68,7 @@ class TrialRunner:
             max_iterations=max_iterations,
             ignore=self._settings.ignore,
             include=self._settings.include,
+            loss_log=layout.losses_folder(str(folder)),
             **plan_fields,
         )
         try:

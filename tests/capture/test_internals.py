@@ -9,7 +9,8 @@ import torch
 import torch.fx.traceback
 from torch.overrides import TorchFunctionMode
 
-from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi import internals, readback
+from gradscope.capture.torchapi.guard import suspended
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_one_seam_sees_every_backward(leaf, monkeypatch):
 
 def test_the_names_that_are_patched_exist():
     assert hasattr(importlib.import_module(internals.EVAL_FRAME_MODULE), internals.EVAL_FRAME_SWITCH)
-    assert hasattr(importlib.import_module(internals.OUTPUT_GRAPH_MODULE).OutputGraph, "call_user_compiler")
+    assert hasattr(importlib.import_module(internals.OUTPUT_GRAPH_MODULE).OutputGraph, internals.BACKEND_CALL)
     assert hasattr(internals.autograd_bindings, internals.SAVED_HOOKS_PUSH)
     assert hasattr(threading.Thread, internals.THREAD_START)
     assert internals.MODULE_DISPATCH.co_name in internals.MODULE_CALL.co_names
@@ -66,7 +67,7 @@ def test_modes_see_the_grad_switch_and_can_be_bypassed(leaf):
     with Counting() as mode:
         with torch.no_grad():
             pass
-        with internals.unobserved():
+        with suspended():
             leaf.sum()
         assert internals.function_modes() == [mode]
         internals.set_function_modes([])
@@ -123,9 +124,9 @@ def test_views_versions_and_memory(leaf):
     base.add_(1)
     assert internals.version_of(view) == 1
     assert internals.base_of(view) is base
-    assert internals.history_of(view) is base.grad_fn
+    assert internals.grad_fn_of(view) is base.grad_fn
     assert internals.storage_size(view) == 24
-    assert internals.own(weakref.ref(base)()) is base
+    assert internals.revive(weakref.ref(base)()) is base
 
 
 def test_a_fused_step_leaves_the_version_alone_or_torch_catches_it(leaf):
@@ -136,12 +137,12 @@ def test_a_fused_step_leaves_the_version_alone_or_torch_catches_it(leaf):
 
 
 def test_values_are_read_only_where_there_are_some(leaf):
-    assert internals.norms([torch.ones(4), torch.ones(9, dtype=torch.float64), torch.zeros(1)]) == [2, 3, 0]
-    assert not internals.readable(leaf).requires_grad
-    assert internals.readable(torch.ones(2).to_sparse()).tolist() == [1, 1]
-    assert internals.readable(torch.ones(2, device="meta")) is None
+    assert readback.norms([torch.ones(4), torch.ones(9, dtype=torch.float64), torch.zeros(1)]) == [2, 3, 0]
+    assert not readback.readable(leaf).requires_grad
+    assert readback.readable(torch.ones(2).to_sparse()).tolist() == [1, 1]
+    assert readback.readable(torch.ones(2, device="meta")) is None
     seen = []
-    torch.func.vmap(lambda row: seen.append((internals.is_transformed(), internals.readable(row))) or row)(leaf)
+    torch.func.vmap(lambda row: seen.append((internals.is_transformed(), readback.readable(row))) or row)(leaf)
     assert seen == [(True, None)]
     assert not (internals.is_transformed() or internals.is_compiling() or internals.is_jit_tracing())
 

@@ -8,13 +8,10 @@ import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import torch
 
-from gradscope.capture.collectors.losses import note_losses
 from gradscope.capture.options import TraceOptions
-from gradscope.capture.torchapi import internals
 from gradscope.capture.tracer import Tracer
 from gradscope.repair.search import Search
 from gradscope.repair.workspace import Workspace
@@ -40,11 +37,8 @@ def trace(path: Path, overlay, limit: int = 1000) -> Trial:
     with contextlib.ExitStack() as stack:
         losses = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         output = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        for owner in (torch.autograd, torch.autograd.graph):  # so that the seam is restored
-            stack.enter_context(mock.patch.object(owner, internals.ENGINE_SEAM, getattr(owner, internals.ENGINE_SEAM)))
-        note_losses(str(losses))
         torch.manual_seed(0)
-        tracer, status, errors = Tracer(TraceOptions()), 0, ""
+        tracer, status, errors = Tracer(TraceOptions(loss_log=str(losses))), 0, ""
         tracer.attach()
         try:
             run_user_code(source, path)

@@ -1,4 +1,4 @@
-"""Notices NaN and inf cheaply, and then looks for where they began.
+"""Notices NaN and inf cheaply, and then looks for where they were first produced.
 
 The loss is tested before backward and the leaves' gradients after it. In between, only the nodes whose derivative
 can be singular are watched, but for the first calls of each line, when all are.
@@ -6,232 +6,243 @@ can be singular are watched, but for the first calls of each line, when all are.
 
 from __future__ import annotations
 
+import cmath
 import math
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradscope.capture.collectors.operands import is_finite, operands_under, spoiled_weights, total_of
+from gradscope.capture.collectors.blockages import Blockages
+from gradscope.capture.collectors.calls import CallSummaries
+from gradscope.capture.collectors.operands import OperandScanner
+from gradscope.capture.collectors.protocol import Collector, OptimizerStep
 from gradscope.capture.collectors.singular import nodes_to_watch
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import stamp_of
-from gradscope.capture.graphs.backward import BackwardCall
-from gradscope.capture.leaves.registry import Leaf
+from gradscope.capture.graphs.backward import BackwardCall, GraphWalker
+from gradscope.capture.leaves.state import Leaf
 from gradscope.capture.stacks.sites import CallSite
-from gradscope.capture.torchapi import internals
-from gradscope.capture.torchapi.walk import leaves_under
-from gradscope.record.facts import Blockage, Nonfinite, Operand
+from gradscope.capture.torchapi import internals, readback
+from gradscope.capture.torchapi.guard import suspended
+from gradscope.capture.torchapi.internals import AutogradNode
+from gradscope.record.facts import Nonfinite, Operand
 from gradscope.record.graph import Backward
-
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
 
 THOROUGH_CALLS = 2
 THOROUGH_NODES = 3000
-MOST_BLOCKAGES = 32
-MOST_SCANS = 8
-CHECKS_OFF_CPU = 2  # each one makes the device wait
+MOST_SCANS = 8  # for each line
+MOST_PLANS = 256
+CHECKS_OFF_CPU = 2  # of each line's constants; each one makes the device wait
+
+NodeGradients = Sequence[Tensor | None]
+
+
+class _Kind(NamedTuple):
+    """The record has one fact for each."""
+
+    scaled: bool
+    loss_is_bad: bool
+    backpropagated: bool
 
 
 @dataclass
-class Watch:
+class _Watch:
     """What the hooks saw during one backward call."""
 
     thorough: bool = False
     loss_is_bad: bool = False
-    handles: list[Any] = field(default_factory=list)
-    node: int | None = None
-    received: bool = False
+    node: int | None = None  # the first whose backward gave NaN or inf
+    received: bool = False  # that node was itself handed one
     operands: dict[int, list[Operand]] = field(default_factory=dict)
-    deferred: list[tuple[int, Tensor]] = field(default_factory=list)
+    deferred: list[tuple[int, Tensor]] = field(default_factory=list)  # sums that are still on their device
 
 
-class Finiteness:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._plans: dict[int, list[int]] = {}
-        self._facts: dict[tuple[bool, bool, bool], Nonfinite] = {}
-        self._scans: dict[int, int] = {}
+class Finiteness(Collector):
+    def __init__(
+        self,
+        context: Context,
+        clock: Clock,
+        walker: GraphWalker,
+        summaries: CallSummaries,
+        scanner: OperandScanner,
+        blockages: Blockages,
+    ) -> None:
+        self._context = context
+        self._clock = clock
+        self._walker = walker
+        self._summaries = summaries
+        self._scanner = scanner
+        self._blockages = blockages
+        self._watches: dict[BackwardCall, _Watch] = {}
+        self._plans: dict[int, list[int]] = {}  # the nodes to watch, by the graph's form
+        self._facts: dict[_Kind, Nonfinite] = {}
+        self._scans: Counter[CallSite] = Counter()
+        self._constant_checks: Counter[CallSite] = Counter()
         self._streak = 0
-        self._suspects: dict[Leaf, Nonfinite] = {}
-        self._settled = False  # weights are spoiled: all that follows is a consequence
-        self._starved: set[int] = set()
-        self._look_closely = False
-        self._constant_checks: dict[CallSite, int] = {}
+        self._unapplied: dict[Leaf, Nonfinite] = {}  # leaves with such a gradient, until their next update
+        self._weights_are_bad = False  # all that follows is then a consequence
+        self._had_zero_gradient: set[Leaf] = set()
+        self._watch_all_next = False
 
-    def before_backward(self, current: BackwardCall, calls_of_line: int) -> None:
+    def before_backward(self, call: BackwardCall) -> None:
         if internals.is_transformed():
             return
-        watch = current.watch = Watch()
-        totals = [total_of(output) for output in current.outputs if isinstance(output, Tensor)]
-        values = [total.item() for total in totals if total is not None]
-        if values and not current.nested:
-            self._session.series.note_loss(values[0], current)
-        if self._settled:
+        watch = self._watches[call] = _Watch()
+        call.cleanups.append(partial(self._watches.pop, call))
+        if self._weights_are_bad:
             return
-        if not all(map(_finite, values)) and not all(is_finite(one) for one in current.outputs):
-            watch.loss_is_bad = True
-            if not self._facts:
-                current.graph()  # while it still has its saved tensors
-            watch.operands = self._scan(current, current.roots, current.site)
+        if all(map(cmath.isfinite, call.losses())) or readback.all_finite(call.outputs):
+            self._hook_nodes(call, watch)
             return
-        wanted = calls_of_line <= THOROUGH_CALLS or self._look_closely
-        watch.thorough = wanted and len(current.nodes) <= THOROUGH_NODES
-        self._look_closely = False
-        plan = self._plans.get(current.form)
-        if plan is None:
-            if len(self._plans) > 256:
-                self._plans.clear()
-            plan = self._plans[current.form] = nodes_to_watch(current.nodes)
-        for index in range(len(current.nodes)) if watch.thorough else plan:
-            if current.kinds[index] is not internals.AccumulateGrad:
-                watch.handles.append(current.nodes[index].register_hook(self._hook(current, watch, index)))
+        watch.loss_is_bad = True
+        if not self._facts:
+            call.graph()  # while it still has its saved tensors
+        watch.operands = self._scan(call, call.roots, call.site)
 
-    def unhook(self, current: BackwardCall) -> None:
-        while current.watch and current.watch.handles:
-            current.watch.handles.pop().remove()
-
-    def after_backward(self, current: BackwardCall, gradients: list[tuple[Leaf | None, Tensor]]) -> None:
-        watch = current.watch
+    def after_backward(self, call: BackwardCall) -> None:
+        watch = self._watches.get(call)
         if watch is None:
             return
-        stored = current.call.kind == "backward"  # what `autograd.grad` returns may be batched
-        pairs = [
-            (leaf, values)
-            for leaf, one in gradients
-            if (values := _values_of(leaf if stored else None, one)) is not None
-        ]
-        spoiled: list[Leaf | None] = []
-        norms = {}
-        for (leaf, values), norm in zip(pairs, internals.norms([values for _, values in pairs]), strict=True):
-            finite = math.isfinite(norm)
-            if not finite and not is_finite(values):
-                spoiled.append(leaf)
-            if leaf is not None:
-                facts, norms[leaf] = leaf.facts, norm
-                facts.last_norm = norm if finite else None
-                if not finite:
-                    facts.was_nonfinite = True
-                elif norm > facts.peak_norm:
-                    facts.peak_norm = norm
-                elif not norm and not watch.thorough and leaf.id not in self._starved:
-                    self._starved.add(leaf.id)
-                    self._look_closely = len(self._session.record.blockages) < MOST_BLOCKAGES
-        self._session.series.note_norms(norms)
-        self._streak = self._streak + 1 if spoiled or watch.loss_is_bad else 0
-        if self._streak:
-            self._note(current, watch, [leaf for leaf in spoiled if leaf])
+        doubtful = []
+        for leaf, gradient, norm in call.gradient_norms():
+            if not math.isfinite(norm):
+                doubtful.append((leaf, gradient))
+            elif not norm and leaf is not None and not watch.thorough and leaf not in self._had_zero_gradient:
+                self._had_zero_gradient.add(leaf)
+                self._watch_all_next = self._blockages.has_room()
+        bad = []
+        if doubtful:  # a norm can overflow though every element is finite
+            verdicts = readback.are_finite([gradient for _, gradient in doubtful])
+            bad = [leaf for (leaf, _), is_finite in zip(doubtful, verdicts, strict=True) if not is_finite]
+        if bad or watch.loss_is_bad:
+            self._streak += 1
+            self._note(call, watch, [leaf for leaf in bad if leaf])
+        else:
+            self._streak = 0
 
-    def note_updates(self, leaves: list[Leaf]) -> None:
-        for leaf in leaves if self._suspects else ():
-            fact = self._suspects.pop(leaf, None)
-            if fact is not None and (tensor := leaf.value.tensor()) is not None:
-                with internals.unobserved():
-                    if not is_finite(tensor):
-                        fact.applied = self._settled = True
+    def after_step(self, step: OptimizerStep) -> None:
+        self.weights_written(step.with_gradient, step.site)
+
+    def weights_written(self, weights: list[Leaf], site: CallSite) -> None:
+        if not self._unapplied:
+            return
+        facts = {leaf: self._unapplied.pop(leaf) for leaf in weights if leaf in self._unapplied}
+        verdicts = readback.are_finite([leaf.value.tensor() for leaf in facts])
+        for fact, is_finite in zip(facts.values(), verdicts, strict=True):
+            if not is_finite:
+                fact.applied = self._weights_are_bad = True
+
+    def operands_at(self, call: BackwardCall, node: AutogradNode) -> dict[int, list[Operand]]:
+        """The values around a node at which the script's own anomaly mode has stopped."""
+        watch = self._watches.get(call)
+        if watch is None:
+            return {}
+        return watch.operands or self._scanner.operands_under([node], call.nodes)
 
     def seen_by_script(self, site: CallSite, tensor: Tensor) -> None:
-        """The script looked at a value with history. If it is bad, the script may never call backward on it."""
-        key = (False, True, False)
+        """Test a value that the script looked at. If it is not finite, the script may never call backward on it."""
         if self._facts or internals.is_transformed():
             return
-        with internals.unobserved():
-            if internals.history_of(tensor) is None or is_finite(tensor):
+        with suspended():
+            if internals.grad_fn_of(tensor) is None or readback.all_finite([tensor]):
                 return
-            call = Backward(site.id, self._session.clock.iteration, "backward")
-            current = BackwardCall(self._session, site, call, [tensor], ())
-            operands = self._scan(current, current.roots, site)
-            self._facts[key] = Nonfinite(current.kept(), "forward", operands, backpropagated=False)
-            self._facts[key].weights = spoiled_weights(self._session, current.reached)
-            self._session.record.nonfinite.append(self._facts[key])
+            call = self._walker.walk(site, Backward(site.id, self._clock.iteration, "backward"), [tensor], ())
+            operands = self._scan(call, call.roots, site)
+            fact = Nonfinite(call.keep(), "forward", operands, backpropagated=False)
+            self._add(_Kind(scaled=False, loss_is_bad=True, backpropagated=False), fact, call)
 
-    def check_constant(self, op: str, site: CallSite, inputs: list[Tensor], output: Tensor) -> int:
-        """The bit of a new mark, if this operation made NaN or inf out of finite numbers."""
+    def is_first_nonfinite(self, site: CallSite, inputs: list[Tensor], output: Tensor) -> bool:
+        """Whether an operation on constants made NaN or inf out of finite numbers."""
         if not output.is_cpu:
-            self._constant_checks[site] = self._constant_checks.get(site, 0) + 1
+            self._constant_checks[site] += 1
             if self._constant_checks[site] > CHECKS_OFF_CPU:
-                return 0
-        if self._settled or self._session.thread.stepping is not None or internals.is_transformed():
-            return 0
-        with internals.unobserved():
-            if is_finite(output) or not all(map(is_finite, inputs)):
-                return 0
-        index = self._session.cuts.occur("nonfinite", op, site)
-        return 1 << index if index >= 0 else 0
+                self._context.gaps.note("nan-scans")
+                return False
+        if self._weights_are_bad or self._context.thread.stepping is not None or internals.is_transformed():
+            return False
+        with suspended():
+            if all(map(cmath.isfinite, readback.sums([output]))):
+                return False
+            return not readback.all_finite([output]) and readback.all_finite(inputs)
 
-    def _note(self, current: BackwardCall, watch: Watch, spoiled: list[Leaf]) -> None:
-        key = current.is_scaled(), watch.loss_is_bad, True
-        fact = next((old for old in self._facts.values() if old.applied), None) or self._facts.get(key)
-        if fact is None:
-            if watch.node is None:
-                watch.node = next((index for index, total in watch.deferred if not _finite(total.item())), None)
-            phase: Any = "forward" if watch.loss_is_bad else "backward"
-            fact = self._facts[key] = Nonfinite(current.kept(), phase, watch.operands, watch.node, watch.received)
-            fact.parameters, fact.scaled, fact.count = tuple(leaf.id for leaf in spoiled), key[0], 0
-            fact.weights = spoiled_weights(self._session, current.reached)
-            self._session.record.nonfinite.append(fact)
-        fact.count += 1
-        fact.streak = max(fact.streak, self._streak)
-        if not self._settled:
-            self._suspects.update(dict.fromkeys(spoiled, fact))
+    def _hook_nodes(self, call: BackwardCall, watch: _Watch) -> None:
+        watch.thorough = self._summaries.count_of(call) <= THOROUGH_CALLS or self._watch_all_next
+        self._watch_all_next = False
+        if watch.thorough and len(call.nodes) > THOROUGH_NODES:
+            self._context.gaps.note("nan-hooks")
+            watch.thorough = False
+        indices = range(len(call.nodes)) if watch.thorough else self._plan(call)
+        for index in indices:
+            if call.kinds[index] is not internals.AccumulateGrad:
+                call.cleanups.append(call.nodes[index].register_hook(self._hook(call, watch, index)).remove)
 
-    def _scan(self, current: BackwardCall, roots: list[Any], site: CallSite) -> dict[int, list[Operand]]:
-        self._scans[site.id] = self._scans.get(site.id, 0) + 1
-        return operands_under(self._session, roots, current.nodes) if self._scans[site.id] <= MOST_SCANS else {}
+    def _plan(self, call: BackwardCall) -> list[int]:
+        plan = self._plans.get(call.form)
+        if plan is None:
+            if len(self._plans) > MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[call.form] = nodes_to_watch(call.nodes)
+        return plan
 
-    def _hook(self, current: BackwardCall, watch: Watch, index: int) -> Any:
-        def after_node(results: tuple[Tensor | None, ...], received: tuple[Tensor | None, ...]) -> None:
+    def _hook(self, call: BackwardCall, watch: _Watch, index: int) -> Callable[[Any, Any], None]:
+        def after_node(results: NodeGradients, received: NodeGradients) -> None:
             if not torch.compiler.is_compiling() and (watch.node is None or watch.received):
-                with internals.unobserved():
-                    self._session.guarded(self._inspect, current, watch, index, results, received)
+                with suspended():
+                    self._context.guarded(self._inspect, call, watch, index, results, received)
 
         return after_node
 
-    def _inspect(self, current: BackwardCall, watch: Watch, index: int, results: Any, received: Any) -> None:
-        results = [one for one in results if one is not None]
-        totals = [total for one in results if (total := total_of(one)) is not None]
-        if not watch.thorough and not all(total.is_cpu for total in totals):
-            watch.deferred += [(index, total) for total in totals]
+    def _inspect(
+        self, call: BackwardCall, watch: _Watch, index: int, results: NodeGradients, received: NodeGradients
+    ) -> None:
+        on_device = readback.sums_on_device(results)
+        if not watch.thorough and not all(total.is_cpu for total in on_device):
+            watch.deferred += [(index, total) for total in on_device]
             return
-        values = [total.item() for total in totals]
-        if not all(map(_finite, values)) and not all(map(is_finite, results)):
-            handed = not all(is_finite(one) for one in received if one is not None)
-            if watch.node is None or not handed:
-                node = current.nodes[index]
+        totals, node = readback.read(on_device), call.nodes[index]
+        if not all(map(cmath.isfinite, totals)) and not readback.all_finite(results):
+            was_handed_one = not readback.all_finite(received)
+            if watch.node is None or not was_handed_one:
                 stamp = stamp_of(node)
-                watch.node, watch.received = index, handed
-                watch.operands = self._scan(current, [node], stamp.site if stamp else current.site)
-        elif watch.thorough and values and not all(values):
-            self._check_blockage(current, index, results, received)
+                watch.node, watch.received = index, was_handed_one
+                watch.operands = self._scan(call, [node], stamp.site if stamp else call.site)
+        elif watch.thorough and not all(totals):
+            self._blockages.check(call, node, [result for result in results if result is not None], received)
 
-    def _check_blockage(self, current: BackwardCall, index: int, results: list[Tensor], received: Any) -> None:
-        def is_zero(tensor: Tensor | None) -> bool:
-            return tensor is None or ((values := internals.readable(tensor)) is not None and not values.any())
+    def _note(self, call: BackwardCall, watch: _Watch, bad: list[Leaf]) -> None:
+        kind = _Kind(call.is_scaled(), watch.loss_is_bad, backpropagated=True)
+        fact = next((known for known in self._facts.values() if known.applied), self._facts.get(kind))
+        if fact is None:
+            if watch.node is None:
+                watch.node = _first_nonfinite(watch.deferred)
+            phase: Any = "forward" if watch.loss_is_bad else "backward"
+            fact = Nonfinite(call.keep(), phase, watch.operands, watch.node, watch.received, count=0)
+            fact.parameters, fact.scaled = tuple(leaf.id for leaf in bad), kind.scaled
+            self._add(kind, fact, call)
+        fact.count += 1
+        fact.streak = max(fact.streak, self._streak)
+        if not self._weights_are_bad:
+            self._unapplied.update(dict.fromkeys(bad, fact))
 
-        session, node = self._session, current.nodes[index]
-        blockages, stamp = session.record.blockages, stamp_of(node)
-        if stamp is None or len(blockages) >= MOST_BLOCKAGES or any(old.stack == stamp.site.id for old in blockages):
-            return
-        children = [child for child, _ in node.next_functions if child is not None]
-        starved = [child for child, one in zip(children, results, strict=False) if is_zero(one)]
-        if starved and len(children) == len(results) and not all(map(is_zero, received)):
-            behind = {session.leaves.of(one).id for child in starved for one in leaves_under(child, THOROUGH_NODES)}
-            blockages.append(
-                Blockage(type(node).__name__, stamp.site.id, current.call.iteration, tuple(sorted(behind)))
-            )
+    def _add(self, kind: _Kind, fact: Nonfinite, call: BackwardCall) -> None:
+        self._facts[kind] = fact
+        fact.weights = self._scanner.nonfinite_weights(call.reached)
+        self._context.record.nonfinite.append(fact)
+
+    def _scan(self, call: BackwardCall, roots: list[AutogradNode], site: CallSite) -> dict[int, list[Operand]]:
+        self._scans[site] += 1
+        if self._scans[site] > MOST_SCANS:
+            self._context.gaps.note("nan-scans")
+            return {}
+        return self._scanner.operands_under(roots, call.nodes)
 
 
-def _values_of(leaf: Leaf | None, gradient: Tensor) -> Tensor | None:
-    if leaf and leaf.has_plain_gradients and gradient.is_cpu and not (gradient.requires_grad or gradient.is_sparse):
-        return gradient
-    values = internals.readable(gradient)
-    if values is None or not values.numel():
-        return None
-    if leaf is not None:
-        leaf.has_plain_gradients = values is gradient and leaf.facts.instances == 1
-    return values
-
-
-def _finite(number: complex) -> bool:
-    return math.isfinite(abs(number))
+def _first_nonfinite(deferred: list[tuple[int, Tensor]]) -> int | None:
+    totals = readback.read([total for _, total in deferred])
+    return next((index for (index, _), total in zip(deferred, totals, strict=True) if not cmath.isfinite(total)), None)

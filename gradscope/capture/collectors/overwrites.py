@@ -1,69 +1,76 @@
-"""Finds the write that spoiled a saved tensor."""
+"""Finds the write that changed a tensor after a node had saved it."""
 
 from __future__ import annotations
 
-import re
-from typing import TYPE_CHECKING
+from torch import Tensor
 
-from gradscope.capture.collectors.describe import describe
+from gradscope.capture.collectors.describe import TensorDescriber
+from gradscope.capture.collectors.protocol import Collector
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import stamp_of
 from gradscope.capture.graphs.backward import BackwardCall
+from gradscope.capture.tensors.writes import LoggedWrite, Writes
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import AutogradNode
 from gradscope.record.facts import HiddenWrite, Overwrite, TensorFacts
-
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
+from gradscope.torch_errors import FailureKind, classify, detail
 
 MOST_HIDDEN_WRITES = 16
 
 
-def overwrite_behind(session: Session, node: AutogradNode, message: str) -> Overwrite | None:
-    """For a node that failed in backward."""
-    stamp = stamp_of(node)
-    order = stamp.order if stamp else 0
-    refused = internals.refused_slots(node, session.saved_hooks_used)
-    held = [pair for pair in internals.saved_tensors(node, session.saved_hooks_used) if pair[0] in refused]
-    for since in (order, order - 1):  # a composite may spoil what it saved itself
-        for slot, tensor in held:
-            if writes := [write for write in session.writes.since(tensor, since) if not write.unversioned]:
-                return Overwrite(slot, describe(session, [tensor])[0], writes[0].facts())
-    # Some nodes hide what they saved. Then the version in torch's message is the only lead.
-    version = re.search(r"is at version (\d+)", message)
-    if version is None:
-        return None
-    own = any(slot.startswith("result") for slot in refused) or not refused
-    inputs = {one.order for child, _ in node.next_functions if (one := stamp_of(child))} - {order}
-    write = session.writes.with_version(int(version[1]), order, (inputs | {order}) if own else inputs)
-    facts = describe(session, [held[0][1]])[0] if held else TensorFacts()
-    return Overwrite(refused[0] if refused else "", facts, write.facts() if write else None, inferred=True)
+class Overwrites(Collector):
+    def __init__(self, context: Context, clock: Clock, writes: Writes, describer: TensorDescriber) -> None:
+        self._context = context
+        self._clock = clock
+        self._writes = writes
+        self._describer = describer
+        self._hidden: dict[int, HiddenWrite] = {}  # by the stack of the write
+        self._counted_at: dict[int, int] = {}
 
+    def behind_failure(self, node: AutogradNode, message: str) -> Overwrite | None:
+        """Find the write because of which torch refused to run a node."""
+        stamp = stamp_of(node)
+        order = stamp.order if stamp else 0
+        hooks_used = self._context.saved_hooks_used
+        refused = internals.refused_slots(node, hooks_used)
+        held = [(slot, tensor) for slot, tensor in internals.saved_tensors(node, hooks_used) if slot in refused]
+        for since in (order, order - 1):  # a composite operation may overwrite what it saved itself
+            for slot, tensor in held:
+                if writes := [write for write in self._writes.since(tensor, since) if not write.unversioned]:
+                    return Overwrite(slot, self._describer.describe([tensor])[0], writes[0].facts())
+        # Some nodes hide what they saved. Then the version in torch's message is the only lead.
+        if classify(message) is not FailureKind.SAVED_TENSOR_MODIFIED or not detail(message):
+            return None
+        candidates = {child.order for edge, _ in node.next_functions if (child := stamp_of(edge))} - {order}
+        if not refused or any(slot.startswith("result") for slot in refused):
+            candidates.add(order)
+        write = self._writes.with_version(int(detail(message)), order, candidates)
+        facts = self._describer.describe([held[0][1]])[0] if held else TensorFacts()
+        return Overwrite(refused[0] if refused else "", facts, write.facts() if write else None, inferred=True)
 
-class HiddenWrites:
-    """Looks, before a backward call, for writes that the version check will let through."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._found: dict[int, tuple[HiddenWrite, int]] = {}
-
-    def check(self, current: BackwardCall) -> None:
-        session = self._session
-        latest = session.writes.last_unversioned
-        if not latest or all(stamp.order >= latest for stamp in current.stamps):
+    def before_backward(self, call: BackwardCall) -> None:
+        """Look for writes that the version check will let through."""
+        latest = self._writes.last_unversioned
+        if call.nested or not latest or all(stamp.order >= latest for stamp in call.stamps):
             return
-        for index, node in enumerate(current.nodes):
+        for index, node in enumerate(call.nodes):
             stamp = stamp_of(node)
-            if stamp is None or stamp.order >= latest or (current.running is not None and node not in current.running):
+            if stamp is None or stamp.order >= latest or (call.running is not None and node not in call.running):
                 continue
-            for slot, tensor in internals.saved_tensors(node, session.saved_hooks_used):
-                write = next((one for one in session.writes.since(tensor, stamp.order) if one.unversioned), None)
-                if write is None:
-                    continue
-                fact, order = self._found.get(write.site.id, (None, 0))
-                if fact is None and len(self._found) < MOST_HIDDEN_WRITES:
-                    overwrite = Overwrite(slot, describe(session, [tensor])[0], write.facts())
-                    fact = HiddenWrite(current.kept(), index, overwrite, count=0)
-                    session.record.hidden_writes.append(fact)
-                if fact is not None and order != session.clock.order:
-                    fact.count += 1
-                    self._found[write.site.id] = fact, session.clock.order
+            for slot, tensor in internals.saved_tensors(node, self._context.saved_hooks_used):
+                if writes := [write for write in self._writes.since(tensor, stamp.order) if write.unversioned]:
+                    self._note_hidden(call, index, slot, tensor, writes[0])
+
+    def _note_hidden(self, call: BackwardCall, node: int, slot: str, tensor: Tensor, write: LoggedWrite) -> None:
+        line = write.site.id
+        if line not in self._hidden:
+            if len(self._hidden) >= MOST_HIDDEN_WRITES:
+                self._context.gaps.note("hidden-writes")
+                return
+            overwrite = Overwrite(slot, self._describer.describe([tensor])[0], write.facts())
+            self._hidden[line] = HiddenWrite(call.keep(), node, overwrite, count=0)
+            self._context.record.hidden_writes.append(self._hidden[line])
+        if self._counted_at.get(line) != self._clock.order:
+            self._counted_at[line] = self._clock.order
+            self._hidden[line].count += 1

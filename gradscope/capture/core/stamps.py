@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
-import torch
-import torch.fx.traceback
 from msgspec import Struct
 
-from gradscope.capture.core.clock import ForwardPhase
-from gradscope.capture.stacks.sites import CallSite
-from gradscope.capture.torchapi import internals
+from gradscope.capture.core.clock import Clock, ForwardPhase
+from gradscope.capture.stacks.sites import CallSite, CallSites
 from gradscope.capture.torchapi.internals import STAMP_KEY, AutogradNode
-from gradscope.process.tracebacks import is_own
-
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
-
-_set_anomaly = torch.set_anomaly_enabled
 
 
 class Stamp(Struct, gc=False, eq=False):
-    """Dies with its node. To torch, and to scripts that look, it is a list of strings.
+    """Says where and when a node was made, and dies with it. To torch and to scripts it is a list of strings.
 
     The garbage collector does not track it, or a large graph would set off full collections.
     """
@@ -32,12 +21,12 @@ class Stamp(Struct, gc=False, eq=False):
     shown: ClassVar[list[Stamp]] = []  # torch iterates over the stamp of a node that fails
 
     site: CallSite
-    token: object
+    token: object  # one of the site's two, whose reference counts give its live nodes
     order: int
     phase: ForwardPhase
-    visits: int = 0
-    cuts: int = 0
-    freed: tuple[CallSite, int] | None = None
+    visits: int = 0  # by backward calls
+    cut_bits: int = 0  # of the constants that entered the node
+    freed: tuple[CallSite, int] | None = None  # by which backward call, and in which iteration
     lines: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[str]:
@@ -61,92 +50,36 @@ class Stamp(Struct, gc=False, eq=False):
 
 
 def stamp_of(node: AutogradNode | None) -> Stamp | None:
-    stamp = None if node is None else node.metadata.get(STAMP_KEY)
+    if node is None:
+        return None
+    stamp = node.metadata.get(STAMP_KEY)
     return stamp if type(stamp) is Stamp else None
 
 
-class Anomaly:
-    """Keeps anomaly mode on, while the script sees and gets the setting that it asked for."""
+class Stamps:
+    """Makes up for nodes that have no stamp, or one from an earlier trace."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.wanted = torch.is_anomaly_enabled()
-        self.wanted_nan_check = torch.is_anomaly_check_nan_enabled()
-        self.paused = 0
-        self.late_site = session.sites.unknown  # of the latest backward call that made nodes while paused
-
-    def install(self) -> None:
-        wrap = self._session.patches.wrap
-        if not wrap(torch.fx.traceback, "format_stack", self._stamper, "nodes have no source lines"):
-            return
-        loss = "a script can switch the stamps off"
-        wrap(torch, "set_anomaly_enabled", self._setter, loss)
-        wrap(torch, "is_anomaly_enabled", self._getter, loss)
-        wrap(torch, "is_anomaly_check_nan_enabled", lambda _: lambda: self.wanted_nan_check, loss)
-        self._session.patches.on_undo(lambda: _set_anomaly(self.wanted, self.wanted_nan_check))
-        self.apply()
-
-    def apply(self) -> None:
-        _set_anomaly(self.wanted or not self.paused, self.wanted and self.wanted_nan_check)
+    def __init__(self, clock: Clock, sites: CallSites) -> None:
+        self._clock = clock
+        self._sites = sites
+        self.late_site = sites.unknown  # of the latest backward call that made nodes while the stamps were off
 
     def stamp_late(self, node: AutogradNode) -> Stamp:
-        """For a node that was made while the stamps were off."""
-        site, clock = self.late_site, self._session.clock
+        """Stamp a node that was made while the stamps were off."""
+        site = self.late_site
         site.made += 1
-        stamp = Stamp(site, site.with_saved, clock.order, clock.phase)
+        stamp = Stamp(site, site.with_saved, self._clock.order, self._clock.phase)
         node.metadata.setdefault(STAMP_KEY, stamp)
-        self._session.growth.watch(site)
+        self._sites.active[site] = None
         return stamp
 
-    def own(self, stamp: Stamp) -> Stamp:
-        """A node from an earlier trace refers to that trace's tables. Here it counts as made before the first pass."""
-        session = self._session
-        if stamp.site.sources is not session.user.sources:
-            site = stamp.site = session.sites.adopt(stamp.site)
-            site.made += 1
-            stamp.freed = stamp.freed and (session.sites.adopt(stamp.freed[0]), 0)
-            stamp.token, stamp.cuts, stamp.phase = site.freed if stamp.freed else site.with_saved, 0, ForwardPhase(0)
+    def adopt(self, stamp: Stamp) -> Stamp:
+        """Make a stamp refer to this trace's tables. One of an earlier trace counts as made before iteration 1."""
+        if self._sites.owns(stamp.site):
+            return stamp
+        site = stamp.site = self._sites.adopt(stamp.site)
+        site.made += 1
+        stamp.token, stamp.cut_bits, stamp.phase = site.with_saved, 0, ForwardPhase(0)
+        if stamp.freed:
+            stamp.freed, stamp.token = (self._sites.adopt(stamp.freed[0]), 0), site.freed
         return stamp
-
-    def _setter(self, _original: object) -> Callable[..., None]:
-        def set_anomaly_enabled(enabled: bool, check_nan: bool = True) -> None:
-            _set_anomaly(enabled, check_nan)  # it checks the arguments
-            self.wanted, self.wanted_nan_check = enabled, check_nan
-            self.apply()
-
-        return set_anomaly_enabled
-
-    def _getter(self, _original: object) -> Callable[[], bool]:
-        def is_anomaly_enabled() -> bool:
-            return self.wanted
-
-        return is_anomaly_enabled
-
-    def _stamper(self, original: Callable[[], list[str]]) -> Callable[[], object]:
-        session, thread, clock = self._session, self._session.thread, self._session.clock
-
-        def format_stack() -> object:
-            try:
-                site = thread.site
-                if site is None:
-                    if torch.fx.traceback.has_preserved_node_meta():
-                        return original()
-                    if internals.is_compiling():
-                        return []
-                    site = session.unobserved_site(sys._getframe().f_back)
-                session.nodes += 1
-                site.made += 1
-                stamp = Stamp(site, site.with_saved, clock.order, clock.phase)
-                if self.wanted:
-                    stamp.lines = _formatted_stack()
-                return stamp
-            except Exception as error:
-                session.fault(error)
-                return []
-
-        return format_stack
-
-
-def _formatted_stack() -> list[str]:
-    entries = [entry for entry in traceback.walk_stack(sys._getframe()) if not is_own(entry[0].f_code)]
-    return traceback.StackSummary.extract(reversed(entries)).format()

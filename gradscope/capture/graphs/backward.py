@@ -2,75 +2,103 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gradscope.capture.core.stamps import Stamp, stamp_of
-from gradscope.capture.graphs.snapshots import graph_of
-from gradscope.capture.leaves.registry import Leaf
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.stamps import Stamp, Stamps, stamp_of
+from gradscope.capture.gaps import GapLog
+from gradscope.capture.graphs.archive import Archive
+from gradscope.capture.graphs.snapshots import Snapshots
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.state import Leaf
 from gradscope.capture.stacks.sites import CallSite
-from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi import internals, readback
 from gradscope.capture.torchapi.internals import PARENT_KEY, STAMP_KEY, AccumulateGrad, AutogradNode
 from gradscope.capture.torchapi.walk import MOST_NODES, leading_to, walk
 from gradscope.record.graph import Backward, Graph
 
-if TYPE_CHECKING:
-    from gradscope.capture.collectors.finiteness import Watch
-    from gradscope.capture.session import Session
-
 _site_of = attrgetter("site")
+_NODES_OF_SCALING = 4  # from the root
 
 
 class BackwardCall:
-    """Holds nodes and tensors, and so lives only as long as the call itself."""
+    """What collectors know of one call. It holds nodes and tensors, and so lives only as long as the call itself."""
 
     def __init__(
-        self, session: Session, site: CallSite, call: Backward, outputs: Sequence[Any], inputs: Sequence[Any]
+        self,
+        snapshots: Snapshots,
+        archive: Archive,
+        site: CallSite,
+        facts: Backward,
+        outputs: Sequence[Any],
+        inputs: Sequence[Any],
     ) -> None:
-        self._session = session
+        self._snapshots = snapshots
+        self._archive = archive
         self.site = site
-        self.call = call
+        self.facts = facts
         self.outputs = outputs
         self.inputs = inputs
-        self.nested = internals.running_node() is not None  # in another call, and not merely beside it
+        self.seeds: Any = None  # the `gradient` or `grad_outputs` argument
+        self.nested = internals.running_node() is not None  # within another call, as in a reentrant checkpoint
         self.roots = [node for output in outputs if (node := _node_of(output)) is not None]
         self.nodes = walk(self.roots)
         self.kinds = list(map(type, self.nodes))
-        if len(self.nodes) >= MOST_NODES:
-            session.limit(
-                "graph-nodes", f"a graph has more than {MOST_NODES:,} nodes: those farthest from the loss were left out"
-            )
-        self.stamps: list[Stamp] = []  # of the nodes that will run
-        self.reached: list[tuple[Leaf, Tensor]] = []
-        self.cuts = self.revisited = 0
-        self.running = self._running_nodes()
-        self._read_nodes()
-        wanted = {id(one) for one in inputs}
-        self.receivers = [pair for pair in self.reached if not inputs or id(pair[1]) in wanted]
-        self.form = hash((tuple(self.kinds), tuple(map(_site_of, self.stamps))))
         self.compiled = any(kind.__name__ == internals.COMPILED_NODE for kind in set(self.kinds))
-        self.watch: Watch | None = None
+        self.running = self._running_nodes()  # None when all of them run
+        self.stamps: list[Stamp] = []  # of the nodes that will run
+        self.reached: list[tuple[Leaf, Tensor]] = []  # the leaves of the graph
+        self.receivers: list[tuple[Leaf, Tensor]] = []  # those that get a gradient
+        self.cut_bits = 0  # of the graph's constants and leaves
+        self.revisited = 0  # nodes that an earlier call ran through
+        self.form = 0  # equal for calls whose graphs have the same operations from the same lines
+        self.gradients: list[tuple[Leaf | None, Tensor]] = []  # once it has run: the filled `.grad`s, or its results
+        self.cleanups: list[Callable[[], object]] = []  # run when the call is over, however it ends
         self._graph: Graph | None = None
+        self._losses: list[complex] | None = None
+        self._norms: list[tuple[Leaf | None, Tensor, float]] | None = None
 
     def graph(self) -> Graph:
         if self._graph is None:
-            self._graph = graph_of(self._session, self.nodes, self.roots)
+            self._graph = self._snapshots.graph_of(self.nodes, self.roots)
         return self._graph
 
-    def kept(self) -> Backward:
-        """The call with its own graph, for a fact to refer to."""
-        self._session.archive.keep_recent()
-        return replace(self.call, graph=self._session.archive.keep(self.graph()))
+    def keep(self) -> Backward:
+        """Put the call's own graph into the record, for a fact to refer to."""
+        self._archive.keep_recent()
+        return replace(self.facts, graph=self._archive.keep(self.graph()))
 
-    def note_ran(self, after: int = -1) -> None:
-        """The engine runs the newest nodes first, so a call that failed has run those made `after` the culprit."""
-        freed = None if self.call.retain_graph else (self.site, self.call.iteration)
-        for stamp in self.stamps if after < 0 else [one for one in self.stamps if one.order > after]:
+    def losses(self) -> list[complex]:
+        """The sum of each output that can be read. All collectors share one read."""
+        if self._losses is None:
+            self._losses = [] if internals.is_transformed() else readback.sums(self.outputs)
+        return self._losses
+
+    def gradient_norms(self) -> list[tuple[Leaf | None, Tensor, float]]:
+        """Each gradient that can be read, with its leaf and its norm. All collectors share one read."""
+        if self._norms is None:
+            leaves, gradients = self._readable_gradients()
+            self._norms = list(zip(leaves, gradients, readback.norms(gradients), strict=True))
+        return self._norms
+
+    def is_scaled(self) -> bool:
+        """Whether a GradScaler multiplied the loss."""
+        stamps = map(stamp_of, self.nodes[:_NODES_OF_SCALING])
+        return any(stamp and "scaler" in stamp.site.stack.within for stamp in stamps)
+
+    def note_ran(self, after: int | None = None) -> None:
+        """Count the visit to each node. The newest run first, so a failed call has run those made `after` the fault."""
+        freed = None if self.facts.retain_graph else (self.site, self.facts.iteration)
+        stamps = self.stamps
+        if after is not None:
+            stamps = [stamp for stamp in stamps if stamp.order > after]
+        for stamp in stamps:
             site = stamp.site
             if stamp.visits:
                 site.rewalked += 1
@@ -81,50 +109,94 @@ class BackwardCall:
                 stamp.freed, stamp.token = freed, site.freed
 
     def _running_nodes(self) -> set[AutogradNode] | None:
-        """With `inputs`, only the nodes that lead to them run, and only those are freed."""
+        """With `inputs`, find the nodes that lead to them: only those run, and only those are freed."""
         if not self.inputs:
             return None
-        wanted = {id(one) for one in self.inputs}
+        wanted = set(map(id, self.inputs))
         edges = {(node, 0) for node in self.nodes if type(node) is AccumulateGrad and id(node.variable) in wanted}
-        edges |= {(node, one.output_nr) for one in self.inputs if (node := _node_of(one)) is not None}
+        edges |= {(node, target.output_nr) for target in self.inputs if (node := _node_of(target)) is not None}
         return leading_to(self.nodes, edges)
 
-    def _read_nodes(self) -> None:
-        session, running, stamps = self._session, self.running, self.stamps
-        nested, phase = self.nested, session.clock.phase
-        marks = 0
-        for node in self.nodes:
+    def _readable_gradients(self) -> tuple[list[Leaf | None], list[Tensor]]:
+        leaves: list[Leaf | None] = []
+        gradients: list[Tensor] = []
+        if internals.is_transformed():
+            return leaves, gradients
+        is_stored = self.facts.kind == "backward"  # what `autograd.grad` returns may be batched
+        for leaf, gradient in self.gradients:
+            was_plain = is_stored and leaf is not None and leaf.has_plain_gradients
+            if not was_plain or not gradient.is_cpu or gradient.requires_grad or gradient.is_sparse:
+                values = readback.readable(gradient)
+                if values is None or not values.numel():
+                    continue
+                if is_stored and leaf is not None:
+                    leaf.has_plain_gradients = values is gradient and leaf.facts.instances == 1
+                gradient = values
+            leaves.append(leaf)
+            gradients.append(gradient)
+        return leaves, gradients
+
+
+class GraphWalker:
+    """Walks the graph of a backward call before it runs."""
+
+    def __init__(
+        self, gaps: GapLog, clock: Clock, stamps: Stamps, leaves: Leaves, snapshots: Snapshots, archive: Archive
+    ) -> None:
+        self._gaps = gaps
+        self._clock = clock
+        self._stamps = stamps
+        self._leaves = leaves
+        self._snapshots = snapshots
+        self._archive = archive
+
+    def walk(self, site: CallSite, facts: Backward, outputs: Sequence[Any], inputs: Sequence[Any]) -> BackwardCall:
+        call = BackwardCall(self._snapshots, self._archive, site, facts, outputs, inputs)
+        if len(call.nodes) >= MOST_NODES:
+            message = f"a graph has more than {MOST_NODES:,} nodes: those farthest from the loss were left out"
+            self._gaps.note("graph-nodes", message)
+        self._read_nodes(call)
+        for output in outputs:
+            if isinstance(output, Tensor) and output.is_leaf and output.requires_grad:
+                leaf = self._leaves.of(output)
+                call.reached.append((leaf, output))
+                call.cut_bits |= leaf.value.cut_bits
+        if inputs:
+            wanted = set(map(id, inputs))
+            call.receivers = [(leaf, tensor) for leaf, tensor in call.reached if id(tensor) in wanted]
+        else:
+            call.receivers = call.reached.copy()
+        call.form = hash((tuple(call.kinds), tuple(map(_site_of, call.stamps))))
+        return call
+
+    def _read_nodes(self, call: BackwardCall) -> None:
+        running, stamps, nested = call.running, call.stamps, call.nested
+        phase, leaf_of = self._clock.phase, self._leaves.of
+        cut_bits = 0
+        for node in call.nodes:
             metadata = node.metadata
             if nested:
                 metadata.pop(PARENT_KEY, None)  # it would keep the outer graph's activations alive
             stamp = metadata.get(STAMP_KEY)
             if type(node) is AccumulateGrad:
                 tensor = node.variable
-                leaf = session.leaves.of(tensor)
-                self.reached.append((leaf, tensor))
-                marks |= leaf.value.cuts
+                leaf = leaf_of(tensor)
+                call.reached.append((leaf, tensor))
+                cut_bits |= leaf.value.cut_bits
                 if type(stamp) is Stamp and not stamp.visits:
                     stamp.visits = 1
                     stamp.site.accumulators += 1
                 continue
             if type(stamp) is not Stamp:
-                stamp = session.anomaly.stamp_late(node)
+                stamp = self._stamps.stamp_late(node)
             elif stamp.phase is not phase:
-                session.anomaly.own(stamp)
-            marks |= stamp.cuts
+                self._stamps.adopt(stamp)
+            cut_bits |= stamp.cut_bits
             if running is None or node in running:
                 stamps.append(stamp)
                 if stamp.visits:
-                    self.revisited += 1
-        for output in self.outputs:
-            if isinstance(output, Tensor) and output.is_leaf and output.requires_grad:
-                self.reached.append((session.leaves.of(output), output))
-                marks |= self.reached[-1][0].value.cuts
-        self.cuts = marks
-
-    def is_scaled(self) -> bool:
-        """Whether a GradScaler multiplied the loss."""
-        return any(stamp and "scaler" in stamp.site.stack.within for stamp in map(stamp_of, self.nodes[:4]))
+                    call.revisited += 1
+        call.cut_bits = cut_bits
 
 
 def _node_of(value: object) -> AutogradNode | None:

@@ -4,27 +4,64 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
-from gradscope.capture.hooks.operations import Operation
-from gradscope.capture.leaves.values import bits
-from gradscope.capture.stacks.sites import CallSite
+from gradscope.capture.collectors.failures import Failures
+from gradscope.capture.collectors.movement import Movement
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
+from gradscope.capture.hooks.dataflow import Dataflow
+from gradscope.capture.leaves.naming import Naming
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.values import Values
+from gradscope.capture.stacks.relays import plain_relay, running_debugger
+from gradscope.capture.stacks.sites import CallSite, CallSites
+from gradscope.capture.tensors.cuts import Cuts
+from gradscope.capture.tensors.gradients import Gradients
 from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.guard import suspended
 from gradscope.process.tracebacks import entries_of
 
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
 
-Handler = Callable[[CallSite, Any, Any, Any], None]
+class _Access(NamedTuple):
+    """A call that has returned."""
+
+    site: CallSite
+    args: tuple[Any, ...]
+    result: Any
+    before: Any  # what `Accessors._before` took
 
 
 class Accessors:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._handlers: dict[str, Handler] = {
+    def __init__(
+        self,
+        context: Context,
+        clock: Clock,
+        sites: CallSites,
+        values: Values,
+        leaves: Leaves,
+        naming: Naming,
+        cuts: Cuts,
+        gradients: Gradients,
+        movement: Movement,
+        failures: Failures,
+        dataflow: Dataflow,
+    ) -> None:
+        self._context = context
+        self._clock = clock
+        self._sites = sites
+        self._values = values
+        self._leaves = leaves
+        self._naming = naming
+        self._cuts = cuts
+        self._gradients = gradients
+        self._movement = movement
+        self._failures = failures
+        self._dataflow = dataflow
+        self._handlers: dict[str, Callable[[Tensor, _Access], None]] = {
             "grad": self._fetch_gradient,
             "grad=": self._set_gradient,
             "data=": self._set_data,
@@ -38,48 +75,50 @@ class Accessors:
 
     def call(
         self,
-        operation: Operation,
+        name: str,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         caller: FrameType | None,
     ) -> Any:
-        session, name = self._session, operation.name
+        guarded = self._context.guarded
         if name in ("grad", "grad=") and caller is not None and _is_torch(caller):
             # The commonest calls of all: torch's own loops make several for each parameter, and keep no reference.
             if name == "grad":
                 gradient = function(*args)
                 if gradient is not None:
-                    session.guarded(session.gradients.note_fetch, args[0], gradient, None)
+                    guarded(self._gradients.note_fetch, args[0], gradient, None)
                 return gradient
             if args[-1] is None:
-                session.guarded(self._drop_gradient, args[0], caller)
+                guarded(self._set_to_none, args[0], caller)
                 return function(*args)
-        site = session.guarded(session.sites.locate, caller) or session.sites.unknown
-        session.clock.order += 1
+        site = guarded(self._sites.locate, caller) or self._sites.unknown
+        self._clock.tick()
         with internals.no_subclass_dispatch():
-            before = session.guarded(self._before, name, site, args)
+            before = guarded(self._before, name, site, args)
+        relay = site.relay if running_debugger() is None else plain_relay
         try:
-            result = site.relay(function, args, kwargs)
+            result = relay(function, args, kwargs)
         except Exception as error:
             if name in ("backward", "autograd.grad"):
-                session.guarded(session.failures.before_engine, error, entries_of(error), site)
+                guarded(self._failures.before_engine, error, entries_of(error), site)
             elif isinstance(error, RuntimeError):
-                session.guarded(session.failures.in_operation, error, name, site, args[:1], False)
+                guarded(self._failures.in_operation, error, name, site, args[:1], False)
             raise
         if handler := self._handlers.get(name):
             with internals.no_subclass_dispatch():
-                session.guarded(handler, site, args[0], result if name == "grad" else [*args, None][1], before)
+                guarded(handler, args[0], _Access(site, args, result, before))
         return result
 
-    def _drop_gradient(self, tensor: Tensor, caller: FrameType) -> None:
-        self._session.gradients.note_assignment(tensor, None, self._session.sites.locate(caller), False)
+    def _set_to_none(self, tensor: Tensor, caller: FrameType) -> None:
+        self._gradients.note_set_to_none([tensor], self._sites.locate(caller))
 
     def _before(self, name: str, site: CallSite, args: tuple[Any, ...]) -> Any:
-        session = self._session
+        """Take what the call is about to change."""
         if name == internals.GRAD_MODE_SWITCH and args and bool(args[0]) != is_grad_enabled():
-            session.thread.switch = None if args[0] else site
-            session.thread.region = 0
+            thread = self._context.thread
+            thread.grad_mode_switch = None if args[0] else site
+            thread.cuts_under_switch = 0
         elif name == "grad=":
             return args[0].is_leaf and args[0].grad is args[-1]
         elif name == "data=":
@@ -87,60 +126,67 @@ class Accessors:
         elif name.startswith("requires_grad"):
             return args[0].requires_grad
         elif name == "detach_" and args[0].requires_grad:
-            return session.cuts.cut("detach", name, site, [args[0]])
+            return self._cuts.cut("detach", name, site, [args[0]])
         return None
 
-    def _fetch_gradient(self, site: CallSite, tensor: Tensor, gradient: Tensor | None, _before: None) -> None:
-        if gradient is not None:
-            self._session.gradients.note_fetch(tensor, gradient, site)
-        elif site.direct:
-            self._session.failures.note_missing_gradient(site, tensor)
+    def _fetch_gradient(self, tensor: Tensor, access: _Access) -> None:
+        if access.result is not None:
+            self._gradients.note_fetch(tensor, access.result, access.site)
+        elif access.site.direct:
+            self._failures.note_missing_gradient(access.site, tensor)
 
-    def _set_gradient(self, site: CallSite, tensor: Tensor, gradient: Tensor | None, unchanged: bool) -> None:
-        if tensor.is_leaf:
-            self._session.gradients.note_assignment(tensor, gradient, site, unchanged)
-
-    def _set_data(self, site: CallSite, tensor: Tensor, data: Tensor, old_storage: int) -> None:
-        session = self._session
-        if internals.storage_of(tensor) == old_storage:
+    def _set_gradient(self, tensor: Tensor, access: _Access) -> None:
+        if not tensor.is_leaf:
             return
-        value, source = session.values.of(tensor), session.values.get(data)
+        gradient = access.args[-1]
+        if gradient is None:
+            self._gradients.note_set_to_none([tensor], access.site)
+            return
+        self._gradients.note_assignment(tensor, gradient, access.site, unchanged=access.before)
+        self._naming.name_new_leaves()
+        with suspended():
+            self._movement.watch([(self._leaves.of(tensor), tensor)])
+
+    def _set_data(self, tensor: Tensor, access: _Access) -> None:
+        if internals.storage_of(tensor) == access.before:
+            return
+        site, data = access.site, access.args[-1]
+        value, source = self._values.ensure(tensor), self._values.get(data)
         if source and source.gradient_of:
-            session.gradients.note_use(source, site, data, [data])
-        if data.requires_grad and internals.history_of(data) is not None:
-            value.cuts |= session.cuts.cut("set-data", ".data =", site, [data])
+            self._gradients.note_use(source, site, data, [data])
+        if data.requires_grad and internals.grad_fn_of(data) is not None:
+            value.cut_bits |= self._cuts.cut("set-data", ".data =", site, [data])
         elif source and tensor.requires_grad:
-            value.cuts |= source.cuts & session.cuts.computed
+            value.cut_bits |= source.cut_bits & self._cuts.computed
         if value.gradient_of:
-            session.gradients.note_write(value, site, "copy_", tensor)
-        session.writes.by_operation(".data =", site, [tensor], unversioned=True)
+            self._gradients.note_write(value, site, "copy_", tensor)
+        self._dataflow.wrote(".data =", site, [tensor], unversioned=True)
 
-    def _set_requires_grad(self, site: CallSite, tensor: Tensor, _wanted: object, had: bool) -> None:
-        session = self._session
-        if tensor.requires_grad == had:
+    def _set_requires_grad(self, tensor: Tensor, access: _Access) -> None:
+        if tensor.requires_grad == access.before:
             return
-        value = session.values.of(tensor)
-        if had:
-            value.cuts = session.cuts.cut("frozen", "requires_grad", site, [tensor])
-            session.leaves.name_new()
-        elif isinstance(tensor, Parameter) or value.leaf:
-            for mark in bits(value.cuts) if value.leaf else ():
-                session.record.cuts[mark].sources.discard(session.leaves.of(tensor).id)
-            value.cuts = 0
+        value = self._values.ensure(tensor)
+        if not tensor.requires_grad:
+            value.cut_bits = self._cuts.cut("frozen", "requires_grad", access.site, [tensor])
+            self._naming.name_new_leaves()
+        elif value.leaf or isinstance(tensor, Parameter):
+            if value.leaf:
+                self._cuts.note_unfrozen(value.cut_bits, value.leaf)
+            value.cut_bits = 0
         else:
-            value.site, value.order, value.weight_of = site, session.clock.order, None
+            value.site, value.order, value.weight_of = access.site, self._clock.order, None
         if value.leaf:
-            value.leaf.facts.trainable = not had
+            value.leaf.facts.trainable = tensor.requires_grad
 
-    def _detached(self, _site: CallSite, tensor: Tensor, _argument: None, mark: int | None) -> None:
-        if mark:
-            self._session.values.of(tensor).cuts = mark
+    def _detached(self, tensor: Tensor, access: _Access) -> None:
+        if access.before:
+            self._values.ensure(tensor).cut_bits = access.before
 
-    def _hooked(self, _site: CallSite, tensor: Tensor, _hook: object, _before: None) -> None:
+    def _hooked(self, tensor: Tensor, _access: _Access) -> None:
         if tensor.is_leaf:
-            self._session.leaves.of(tensor).facts.exposed = True
+            self._leaves.of(tensor).facts.exposed = True
         else:
-            self._session.record.watched = True
+            self._context.record.watched = True
 
 
 def _is_torch(frame: FrameType) -> bool:

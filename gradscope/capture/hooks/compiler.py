@@ -3,66 +3,70 @@
 from __future__ import annotations
 
 import functools
-import operator
 import re
 import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gradscope import ops
+from gradscope.capture.core.context import Context
+from gradscope.capture.hooks.mode_stack import ModeStack
+from gradscope.capture.stacks.sites import CallSites
+from gradscope.capture.stacks.usercode import UserCode
 from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.patches import Patches
 from gradscope.process.imports import when_imported
 from gradscope.record.facts import CompiledOp
 from gradscope.record.places import Span, Stack
 
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
-
 MOST_OPERATIONS = 20_000
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
-_AUGMENTED = (operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow, operator.setitem)
 
 
 class Compiler:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, context: Context, user: UserCode, sites: CallSites, mode_stack: ModeStack) -> None:
+        self._context = context
+        self._user = user
+        self._sites = sites
+        self._mode_stack = mode_stack
 
-    def install(self) -> None:
-        patches = self._session.patches
-        patches.on_undo(when_imported(internals.COMPILER_MODULE, lambda: self._session.guarded(self._attach)))
+    def install(self, patches: Patches) -> None:
+        def attach() -> None:
+            self._context.guarded(self._attach, patches)
 
-    def _attach(self) -> None:
-        wrap = self._session.patches.wrap
+        patches.on_undo(when_imported(internals.COMPILER_MODULE, attach))
+
+    def _attach(self, patches: Patches) -> None:
         eval_frame = sys.modules[internals.EVAL_FRAME_MODULE]
         for code in _own_code():
             eval_frame.skip_code(code)
-        wrap(eval_frame, internals.EVAL_FRAME_SWITCH, self._switch, "torch.compile may see gradscope's observer")
+        loss = "torch.compile may see gradscope's observer"
+        patches.wrap(eval_frame, internals.EVAL_FRAME_SWITCH, self._switch, loss)
         output_graph = sys.modules[internals.OUTPUT_GRAPH_MODULE].OutputGraph
-        wrap(output_graph, "call_user_compiler", self._backend_caller, "compiled code has no source lines")
+        patches.wrap(output_graph, internals.BACKEND_CALL, self._backend_caller, "compiled code has no source lines")
 
     def _switch(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """A compiled function calls this once on its way in and once on its way out, from the same frame."""
-        presence, thread = self._session.presence, self._session.thread
+        """Take the observer off in a compiled function, which calls this from one frame on its way in and out."""
+        mode_stack, thread = self._mode_stack, self._context.thread
 
         def switch_eval_frame(callback: Any) -> Any:
             caller = sys._getframe(1)
-            if thread.away == "compiled" and thread.compiled_call == id(caller):
+            if thread.observer_left_for == "compiled" and thread.compiled_call == id(caller):
                 previous = original(callback)
-                presence.come_back("compiled")
+                mode_stack.come_back("compiled")
                 return previous
-            if callback is not None and thread.away is None and caller.f_code.co_name != "__enter__":
+            if callback is not None and thread.observer_left_for is None and caller.f_code.co_name != "__enter__":
                 thread.compiled_call = id(caller)
-                presence.leave("compiled")
+                mode_stack.leave("compiled")
             return original(callback)
 
         return switch_eval_frame
 
     def _backend_caller(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        session = self._session
-
         @functools.wraps(original)
         def call_user_compiler(output_graph: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-            operations = session.guarded(self._note_graph, module.graph) or []
+            operations = self._context.guarded(self._note_graph, module.graph) or []
             try:
                 return original(output_graph, module, *args, **kwargs)
             except Exception:
@@ -73,48 +77,55 @@ class Compiler:
         return call_user_compiler
 
     def _note_graph(self, graph: Any) -> list[CompiledOp]:
-        session = self._session
-        known = session.record.compiled
+        known = self._context.record.compiled
         start = len(known)
-        outer = session.sites.locate(sys._getframe()).stack.frames
+        outer = self._sites.locate(sys._getframe()).stack.frames
         index: dict[Any, int] = {}
         for node in graph.nodes:
-            if not node.op.startswith("call") or len(known) >= MOST_OPERATIONS:
+            if not node.op.startswith("call"):
+                continue
+            if len(known) >= MOST_OPERATIONS:
+                self._context.gaps.note("compiled-operations")
                 continue
             name = str(getattr(node.target, "__name__", node.target))
             inner = [
-                Span(session.user.file_key(file), int(line), int(line), function=function)
+                Span(self._user.file_key(file), int(line), int(line), function=function)
                 for file, line, function in _FRAME.findall(node.meta.get("stack_trace") or "")
-                if session.user.owns_file(file, "")
+                if self._user.owns_file(file, "")
             ]
-            underscored = name.endswith("_") and not name.endswith("__") and node.op == "call_method"
+            # The functions `and_` and `or_` only avoid Python's keywords.
+            writes = ops.writes_in_place(name) and (node.op == "call_method" or not name.endswith("_"))
             index[node] = len(known)
             known.append(
                 CompiledOp(
                     op=name,
-                    stack=session.sites.intern(Stack((*outer, *inner))),
-                    inputs=tuple(index.get(one) for one in node.all_input_nodes),
-                    numbers=tuple(float(one) for one in node.args if type(one) in (int, float) and abs(one) < 1e300),
-                    in_place=underscored or node.target in _AUGMENTED or node.kwargs.get("inplace") is True,
+                    stack=self._sites.intern(Stack((*outer, *inner))),
+                    inputs=tuple(index.get(source) for source in node.all_input_nodes),
+                    numbers=tuple(map(float, filter(_is_finite_number, node.args))),
+                    in_place=writes or node.kwargs.get("inplace") is True,
                 )
             )
         return known[start:]
 
 
+def _is_finite_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300
+
+
 def _own_code() -> list[CodeType]:
-    """Hooks of ours run inside compiled functions, where Dynamo would try to compile them."""
+    """All the code of our hooks. They run inside compiled functions, where Dynamo would try to compile them."""
     pending: list[Any] = []
     for name, module in list(sys.modules.items()):
         if name.startswith(("gradscope.capture", "gradscope.process")):
-            pending += [one for one in vars(module).values() if getattr(one, "__module__", None) == name]
+            pending += [member for member in vars(module).values() if getattr(member, "__module__", None) == name]
     codes = []
     while pending:
-        one = pending.pop()
-        if isinstance(one, type):
-            pending += [member for member in vars(one).values() if isinstance(member, FunctionType)]
-        elif isinstance(one, FunctionType):
-            pending += [one.__code__, getattr(one, "__wrapped__", None)]
-        elif isinstance(one, CodeType) and "gradscope" in one.co_filename:
-            codes.append(one)
-            pending += one.co_consts
+        member = pending.pop()
+        if isinstance(member, type):
+            pending += [method for method in vars(member).values() if isinstance(method, FunctionType)]
+        elif isinstance(member, FunctionType):
+            pending += [member.__code__, getattr(member, "__wrapped__", None)]
+        elif isinstance(member, CodeType) and "gradscope" in member.co_filename:
+            codes.append(member)
+            pending += member.co_consts
     return codes

@@ -1,72 +1,113 @@
-"""Follows values through operations: into graphs, out of them, and from one backward call's time to the next."""
+"""Follows values through operations: into graphs, out of them, and from one forward phase to the next."""
 
 from __future__ import annotations
 
 import math
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, is_grad_enabled
-from torch.nn import Parameter
 
+from gradscope.capture.collectors.checkpoints import Checkpoints
+from gradscope.capture.collectors.crossings import Crossings
+from gradscope.capture.collectors.finiteness import Finiteness
+from gradscope.capture.collectors.growth import Growth
+from gradscope.capture.collectors.protocol import Collectors
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import Stamp, stamp_of
+from gradscope.capture.graphs.archive import Archive
 from gradscope.capture.hooks.operations import Operation
-from gradscope.capture.leaves.values import Value
+from gradscope.capture.leaves.naming import Naming, is_evaluating
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.state import Value
+from gradscope.capture.leaves.values import Values
 from gradscope.capture.stacks.sites import CallSite
-from gradscope.capture.stacks.variables import names_of
+from gradscope.capture.tensors.cuts import Cuts
+from gradscope.capture.tensors.gradients import Gradients
+from gradscope.capture.tensors.writes import Writes
 from gradscope.capture.torchapi import internals
-from gradscope.record.facts import Crossing, CutKind
+from gradscope.capture.torchapi.guard import suspended
+from gradscope.record.facts import CutKind
 
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
-
-MOST_CROSSINGS = 2000
-MOST_NAMED_CROSSINGS = 200
+_FINITENESS_TESTS = ("isnan", "isfinite", "isinf")
 
 
 class Dataflow:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._crossed: set[tuple[int, int]] = set()
+    def __init__(
+        self,
+        context: Context,
+        clock: Clock,
+        values: Values,
+        leaves: Leaves,
+        naming: Naming,
+        archive: Archive,
+        cuts: Cuts,
+        writes: Writes,
+        gradients: Gradients,
+        crossings: Crossings,
+        checkpoints: Checkpoints,
+        growth: Growth,
+        finiteness: Finiteness,
+        collectors: Collectors,
+    ) -> None:
+        self._thread = context.thread
+        self._clock = clock
+        self._values = values
+        self._leaves = leaves
+        self._naming = naming
+        self._archive = archive
+        self._cuts = cuts
+        self._writes = writes
+        self._gradients = gradients
+        self._crossings = crossings
+        self._checkpoints = checkpoints
+        self._growth = growth
+        self._finiteness = finiteness
+        self._collectors = collectors
+
+    def wrote(self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool = False, made: int = 0) -> None:
+        """Follow an operation that wrote in place. `made` is when the `grad_fn` that it replaced was made."""
+        weights = self._writes.by_operation(op, site, targets, unversioned, made)
+        if weights:
+            for leaf in weights:
+                self._gradients.note_update(leaf, site)
+            with suspended():
+                self._collectors.weights_written(weights, site)
 
     def differentiable(
         self, operation: Operation, site: CallSite, tensors: list[Tensor], output: Tensor, replaced: Stamp | None
     ) -> None:
-        """After an operation that built nodes. `replaced` is the stamp that an in-place target had before."""
-        session = self._session
-        phase, seen_tensor_ids, marks = session.clock.phase, session.clock.seen_tensor_ids, 0
-        for tensor in tensors if operation.values_used is None else tensors[: operation.values_used]:
+        """Follow an operation that built nodes. `replaced` is the stamp that an in-place target had before."""
+        phase, seen_tensor_ids = self._clock.phase, self._clock.seen_tensor_ids
+        cut_bits = 0
+        for tensor in tensors[: operation.values_used]:
             if id(tensor) in seen_tensor_ids:
                 continue
             if not tensor.is_leaf:
-                stamp = stamp_of(tensor.grad_fn)
-                if stamp is not None and stamp.phase is not phase:
-                    self._note_crossing(stamp, site, tensor, tensors)
-                if session.gradients.have_history:
-                    session.gradients.note_possible_use(tensor, site, tensors)
+                self._note_computed_operand(tensor, site, tensors)
                 continue
-            value = session.values.by_id.get(id(tensor))
+            value = self._values.by_id.get(id(tensor))
             if value is not None and value.ref() is not tensor:
                 value = None
             if tensor.requires_grad:
                 if value is None or not value.used:
-                    session.leaves.note_use(tensor, site)
+                    self._note_first_use(tensor, site)
                 seen_tensor_ids.add(id(tensor))
                 continue
-            session.input_sizes += tensor.numel()
+            self._archive.input_sizes += tensor.numel()
             if value is not None:
-                marks |= value.cuts
+                cut_bits |= value.cut_bits
                 if value.gradient_of:
-                    session.gradients.note_use(value, site, tensor, tensors)
+                    self._gradients.note_use(value, site, tensor, tensors)
         seen_tensor_ids.add(id(output))
         if replaced is not None and replaced.phase is not phase:
-            self._note_crossing(replaced, site, output, None)
-        if marks:
-            self._note_constants(operation, marks, output)
+            self._crossings.note(replaced, site, output, None)
+        if cut_bits:
+            self._note_constants(operation, cut_bits, output)
         if site.made >= site.check_at:
-            session.growth.check(site)
+            self._growth.check(site)
         if site.checkpoint:
-            session.checkpoints.note(site, tensors, output)
+            self._checkpoints.note(site, tensors, output)
 
     def constant(
         self,
@@ -77,119 +118,124 @@ class Dataflow:
         targets: list[Tensor],
         result: Any,
     ) -> None:
-        """After an operation whose `outputs` have no history."""
-        session = self._session
-        inputs = tensors if operation.values_used is None else tensors[: operation.values_used]
+        """Follow an operation whose `outputs` have no `grad_fn`. It wrote to `targets`."""
+        inputs = tensors[: operation.values_used]
         if not targets and inputs and result is inputs[0]:
             return
-        first = session.values.get(inputs[0]) if inputs else None
-        aliasing = bool(inputs and outputs) and not targets and _aliases(operation, inputs[0], outputs[0])
-        marks, tracked = 0, []
-        for tensor in inputs:
-            value = session.values.get(tensor)
-            written = any(tensor is target for target in targets)
-            if value is not None and value.gradient_of and not aliasing:
-                if written:
-                    session.gradients.note_write(value, site, operation.name, tensor)
-                else:
-                    session.gradients.note_use(value, site, tensor, inputs)
-            if tensor.requires_grad:
-                tracked += [] if written else [tensor]
-            elif value is not None and not (written and operation.name in ("copy_", "zero_", "fill_")):
-                marks |= value.cuts
-        if operation.escapes and site.stack.frames and (tracked or marks):
-            session.cuts.escape(operation.name, site, inputs[0], marks)
+        is_alias = bool(inputs and outputs) and not targets and _is_alias(operation, inputs[0], outputs[0])
+        cut_bits, tracked = self._read_inputs(operation, site, inputs, targets, is_alias)
+        if operation.escapes and site.stack.frames and (tracked or cut_bits):
+            self._cuts.escape(operation.name, site, inputs[0], cut_bits)
             if tracked and type(result) is float and not math.isfinite(result):
-                session.finiteness.seen_by_script(site, inputs[0])
+                self._finiteness.seen_by_script(site, inputs[0])
         if not outputs:
             return
         if tracked:
-            marks |= self._cut(operation, site, tracked, outputs[0], marks)
-            if operation.name in ("isnan", "isfinite", "isinf") and inputs[0].numel() == 1:
-                session.finiteness.seen_by_script(site, inputs[0])
-        if operation.singular and site.direct and not targets:
-            marks |= session.finiteness.check_constant(operation.name, site, inputs, outputs[0])
+            cut_bits |= self._cut(operation, site, tracked, outputs[0], cut_bits)
+            if operation.name in _FINITENESS_TESTS and inputs[0].numel() == 1:
+                self._finiteness.seen_by_script(site, inputs[0])
+        may_be_nonfinite = operation.singular and site.direct and not targets
+        if may_be_nonfinite and self._finiteness.is_first_nonfinite(site, inputs, outputs[0]):
+            cut_bits |= self._cuts.nonfinite_constant(operation.name, site)
         for output in outputs:
-            self._note_output(operation, site, output, marks, inputs[0] if aliasing else None, first, bool(targets))
+            value = self._note_output(site, output, cut_bits, is_written=bool(targets))
+            if is_alias:
+                self._note_alias(operation, value, self._values.get(inputs[0]) or self._values.ensure(inputs[0]))
         if site.checkpoint:
-            session.checkpoints.note(site, tensors, outputs[0])
+            self._checkpoints.note(site, tensors, outputs[0])
 
-    def _note_output(
-        self,
-        operation: Operation,
-        site: CallSite,
-        output: Tensor,
-        marks: int,
-        aliased: Tensor | None,
-        source: Value | None,
-        written: bool,
-    ) -> None:
-        session = self._session
-        value = session.values.of(output)
+    def _note_computed_operand(self, tensor: Tensor, site: CallSite, operands: list[Tensor]) -> None:
+        stamp = stamp_of(tensor.grad_fn)
+        if stamp is not None and stamp.phase is not self._clock.phase:
+            self._crossings.note(stamp, site, tensor, operands)
+        if self._gradients.have_grad_fn and (value := self._values.get(tensor)):
+            self._gradients.note_use(value, site, tensor, operands)
+
+    def _note_first_use(self, tensor: Tensor, site: CallSite) -> None:
+        leaf = self._leaves.of(tensor)
+        leaf.value.used, facts = True, leaf.facts
+        if facts.used is None:
+            facts.used, facts.used_order, facts.trainable = site.id, self._clock.order, True
+            facts.evaluating = is_evaluating()
+            self._naming.name_new_leaves()
+
+    def _read_inputs(
+        self, operation: Operation, site: CallSite, inputs: list[Tensor], targets: list[Tensor], is_alias: bool
+    ) -> tuple[int, list[Tensor]]:
+        """Note the gradients among the inputs. Gives the cuts that they carry, and the inputs that require grad."""
+        cut_bits, tracked = 0, []
+        target_ids = set(map(id, targets))
+        for tensor in inputs:
+            value = self._values.get(tensor)
+            is_written = id(tensor) in target_ids
+            if value is not None and value.gradient_of and not is_alias:
+                if is_written:
+                    self._gradients.note_write(value, site, operation.name, tensor)
+                else:
+                    self._gradients.note_use(value, site, tensor, inputs)
+            if tensor.requires_grad:
+                if not is_written:
+                    tracked.append(tensor)
+            elif value is not None and not (is_written and operation.refills):
+                cut_bits |= value.cut_bits
+        return cut_bits, tracked
+
+    def _note_output(self, site: CallSite, output: Tensor, cut_bits: int, is_written: bool) -> Value:
+        value = self._values.ensure(output)
         if value.site is None:
-            value.site, value.order = site, session.clock.order
-        if written and (output.requires_grad or value.weight_of or value.leaf):
+            value.site, value.order = site, self._clock.order
+        if is_written and (output.requires_grad or value.weight_of or value.leaf):
             weight = value.weight_of.value if value.weight_of else value
             if output.requires_grad or (value.weight_of and value.weight_of.facts.trainable):
-                weight.cuts |= marks & session.cuts.computed  # only generated values start a new story
-            return
-        value.cuts = marks
-        if written and value.base:
-            value.base.cuts |= marks
-        if aliased is not None:
-            source = source or session.values.of(aliased)
-            value.base = source.base or source
-            value.unversioned = source.unversioned or operation.cut == "data"
-            value.weight_of = source.leaf or source.weight_of
-            if source.gradient_of:
-                session.gradients.note_alias(value, source)
+                weight.cut_bits |= cut_bits & self._cuts.computed  # generated values, and not an ordinary update
+            return value
+        value.cut_bits = cut_bits
+        if is_written and value.base:
+            value.base.cut_bits |= cut_bits
+        return value
+
+    def _note_alias(self, operation: Operation, alias: Value, source: Value) -> None:
+        alias.base = source.base or source
+        alias.unversioned = source.unversioned or operation.cut == "data"
+        alias.weight_of = source.leaf or source.weight_of
+        if source.gradient_of:
+            self._gradients.note_alias(alias, source)
 
     def _cut(self, operation: Operation, site: CallSite, tracked: list[Tensor], output: Tensor, carried: int) -> int:
-        session = self._session
-        kind: CutKind
-        if operation.cut:
-            kind = operation.cut
-        elif is_grad_enabled():
-            kind = "cast" if operation.cast else "discrete" if not output.is_floating_point() else "copy"
-        else:
-            kind = "sample" if "sampling" in site.stack.within else "grad-mode"
-            earlier = carried & session.thread.region
-            if earlier and all(internals.history_of(tensor) is None for tensor in tracked):
-                return session.cuts.go_on(earlier.bit_length() - 1, operation.name, site, tracked)
-        bit = session.cuts.cut(kind, operation.name, site, tracked)
+        kind = _kind_of_cut(operation, site, output)
+        if kind not in ("grad-mode", "sample"):
+            return self._cuts.cut(kind, operation.name, site, tracked)
+        earlier = carried & self._thread.cuts_under_switch
+        if earlier and all(internals.grad_fn_of(tensor) is None for tensor in tracked):
+            return self._cuts.extend(earlier.bit_length() - 1, operation.name, site, tracked)
+        bit = self._cuts.cut(kind, operation.name, site, tracked)
         if kind == "grad-mode":
-            session.thread.region |= bit
+            self._thread.cuts_under_switch |= bit
         return bit
 
-    def _note_constants(self, operation: Operation, marks: int, output: Tensor) -> None:
+    def _note_constants(self, operation: Operation, cut_bits: int, output: Tensor) -> None:
+        """Note that constants which derive from these cuts entered the node of `output`."""
         if stamp := stamp_of(output.grad_fn):
-            stamp.cuts |= marks
+            stamp.cut_bits |= cut_bits
         if operation.additive and output.grad_fn is not None:
-            nodes: list[Any] = [child for child, _ in output.grad_fn.next_functions if child is not None]
-            nodes += [
-                one for node in nodes if node.name().startswith(("AddB", "SubB")) for one, _ in node.next_functions
-            ]
-            operands = map(stamp_of, nodes)
-            self._session.cuts.note_sum(marks, {operand.order for operand in operands if operand})
-
-    def _note_crossing(self, stamp: Stamp, site: CallSite, tensor: Tensor, operands: list[Tensor] | None) -> None:
-        """Without `operands`, the tensor was the target of a write."""
-        key = self._session.anomaly.own(stamp).site.id, site.id
-        if key in self._crossed or len(self._crossed) >= MOST_CROSSINGS:
-            return
-        self._crossed.add(key)
-        crossing = Crossing(*key, declared=isinstance(tensor, Parameter))
-        if len(self._crossed) <= MOST_NAMED_CROSSINGS:
-            if operands is None:
-                wanted = [one for one in (tensor, internals.base_of(tensor)) if one is not None]
-            else:  # one call may have made several, such as an LSTM's two states
-                wanted = [one for one in operands[:64] if (old := stamp_of(one.grad_fn)) and old.order == stamp.order]
-            names = names_of(wanted, self._session.user.frames(sys._getframe()))
-            crossing.names = tuple(dict.fromkeys(name for one in wanted for name in names[id(one)]))
-        self._session.record.crossings.append(crossing)
+            addends: list[Any] = [child for child, _ in output.grad_fn.next_functions if child is not None]
+            for addend in addends.copy():
+                if addend.name().startswith(("AddB", "SubB")):
+                    addends += [child for child, _ in addend.next_functions]
+            self._cuts.note_sum(cut_bits, {stamp.order for stamp in map(stamp_of, addends) if stamp})
 
 
-def _aliases(operation: Operation, source: Tensor, output: Tensor) -> bool:
+def _kind_of_cut(operation: Operation, site: CallSite, output: Tensor) -> CutKind:
+    if operation.cut:
+        return operation.cut
+    if not is_grad_enabled():
+        return "sample" if "sampling" in site.stack.within else "grad-mode"
+    if operation.cast:
+        return "cast"
+    return "copy" if output.is_floating_point() else "discrete"
+
+
+def _is_alias(operation: Operation, source: Tensor, output: Tensor) -> bool:
     if output.is_inference():  # views of these do not know their base
         return internals.storage_of(output) == internals.storage_of(source) != 0
     return operation.cut in ("detach", "data") or internals.base_of(output) is not None

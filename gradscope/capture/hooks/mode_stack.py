@@ -7,32 +7,32 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.autograd import Variable
 from torch.compiler import is_compiling
 
+from gradscope.capture.core.context import Context, ReasonToLeave
+from gradscope.capture.hooks.observer import Observer
 from gradscope.capture.stacks.usercode import frames_from
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import count_modes, mode_at, pop_mode, push_mode
+from gradscope.capture.torchapi.patches import Patches
 from gradscope.process.tracebacks import DETOUR
-
-if TYPE_CHECKING:
-    from gradscope.capture.hooks.observer import Observer
-    from gradscope.capture.session import Session
 
 _PLAIN_ARGUMENTS = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 
 class ModeStack:
-    def __init__(self, session: Session, observer: Observer) -> None:
-        self._session = session
+    def __init__(self, context: Context, observer: Observer) -> None:
+        self._context = context
         self._observer = observer
         self._threads: set[int] = set()  # those beside the first that have the observer
 
-    def install(self) -> None:
-        patches = self._session.patches
+    def install(self, patches: Patches) -> None:
+        if not internals.HAS_MODE_STACK:
+            return
         patches.on_undo(lambda: self._stay_for_threads(check))
         patches.wrap(torch.overrides, "has_torch_function", self._override_check, "inference fast paths are off")
         check = torch.overrides.has_torch_function
@@ -42,38 +42,40 @@ class ModeStack:
         self._add()
         patches.on_undo(self._remove)
 
-    def leave(self, reason: str) -> None:
+    def leave(self, reason: ReasonToLeave) -> None:
         if self._remove():
-            self._session.thread.away = reason
+            self._context.thread.observer_left_for = reason
 
-    def come_back(self, reason: str) -> bool:
-        thread = self._session.thread
-        if thread.away != reason:
+    def come_back(self, reason: ReasonToLeave) -> bool:
+        thread = self._context.thread
+        if thread.observer_left_for != reason:
             return False
-        thread.away = None
+        thread.observer_left_for = None
         self._add()
         return True
 
-    def come_back_within(self, frame: FrameType | None, reason: str) -> None:
-        """From inside an operation, where torch may have lifted a mode that must stay the lowest."""
-        if self._session.thread.away == reason and not any(map(internals.runs_device_mode, frames_from(frame))):
+    def come_back_within(self, frame: FrameType | None, reason: ReasonToLeave) -> None:
+        """Come back from inside an operation, unless torch has lifted a mode there that must stay the lowest."""
+        if self._context.thread.observer_left_for == reason and not any(
+            map(internals.runs_device_mode, frames_from(frame))
+        ):
             self.come_back(reason)
             if reason == "new thread":
                 self._threads.add(threading.get_ident())
 
-    def enter_backward(self, wanted: bool) -> Callable[[], object] | None:
-        """torch takes a mode off while the mode handles a call, and `backward` is such a call. Returns the undoing."""
-        if wanted and self._session.thread.away is None:
+    def enter_backward(self, observed: bool) -> Callable[[], object] | None:
+        """Put the observer on or off for a backward call, within which torch has lifted it. Returns the undoing."""
+        if observed and self._context.thread.observer_left_for is None:
             return self._remove if self._add() else None
         return self._add if self._remove() else None
 
     def _stay_for_threads(self, check: Callable[[Any], bool]) -> None:
-        """Only a thread itself can drop the observer. The check does that, before the observer could matter."""
+        """Leave the check in place for threads that still have the observer, which only they can drop."""
         if self._threads - {threading.get_ident()}:
             torch.overrides.has_torch_function = check  # type: ignore[assignment]
 
     def _add(self) -> bool:
-        if not self._session.active:
+        if not (self._context.active and internals.HAS_MODE_STACK):
             return False
         if not count_modes():
             push_mode(self._observer)
@@ -90,6 +92,8 @@ class ModeStack:
         return count_modes() == 1 and mode_at(0) is self._observer
 
     def _remove(self) -> bool:
+        if not internals.HAS_MODE_STACK:
+            return False
         if self._is_alone():
             pop_mode()
             return True
@@ -101,7 +105,7 @@ class ModeStack:
         return True
 
     def _handover(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """`torch.nn.functional` hands each call to a mode by a way that costs more than the observer does."""
+        """Give `torch.nn.functional` a short way to the observer: torch's own costs more than the observer does."""
         observe, observer, is_alone = self._observer.__torch_function__, self._observer, self._is_alone
 
         @functools.wraps(original)
@@ -117,7 +121,7 @@ class ModeStack:
         return handle_torch_function
 
     def _variable_maker(self, _bound: object) -> Callable[..., Any]:
-        """`Variable(x)` detaches `x`, and is the one such call that torch shows to no mode."""
+        """Show `Variable(x)` to the observer. It detaches `x`, and is the one such call that torch shows to no mode."""
         make: Any = functools.partial(type.__call__, Variable)
         make.__name__ = "Variable"
 
@@ -134,7 +138,7 @@ class ModeStack:
         return __call__
 
     def _override_check(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        """Attention modules give up their fast path, which computes other numbers, when any mode is active."""
+        """Hide the observer from attention modules, which under any mode take a path that computes other numbers."""
 
         def has_torch_function(relevant_args: Any) -> bool:
             if is_compiling():
@@ -151,15 +155,15 @@ class ModeStack:
         return has_torch_function
 
     def _thread_starter(self, original: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
-        """A thread gets the observer with its first node, and must not end with a Python object in torch's care."""
+        """Let a thread get the observer with its first node, and drop it: no Python object may stay in torch's care."""
 
         @functools.wraps(original)
         def start(thread: threading.Thread) -> None:
-            self._session.thread.away = "new thread"
+            self._context.thread.observer_left_for = "new thread"
             try:
                 original(thread)
             finally:
-                if self._session.thread.away != "new thread":
+                if self._context.thread.observer_left_for != "new thread":
                     self._remove()
                     self._threads.discard(threading.get_ident())
 

@@ -1,4 +1,4 @@
-"""Watches optimizers being made and stepping."""
+"""Watches optimizers being made, clearing gradients and stepping."""
 
 from __future__ import annotations
 
@@ -7,56 +7,81 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from threading import get_ident
+from dataclasses import dataclass, field
 from types import FrameType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradscope.capture.leaves.registry import Leaf
-from gradscope.capture.stacks.sites import CallSite
-from gradscope.capture.stacks.variables import names_of
+from gradscope.capture.collectors.protocol import Collectors, OptimizerStep
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
+from gradscope.capture.hooks.mode_stack import ModeStack
+from gradscope.capture.leaves.naming import Naming
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.state import Leaf
+from gradscope.capture.loop import Loop
+from gradscope.capture.stacks.sites import CallSite, CallSites
+from gradscope.capture.stacks.variables import Variables
+from gradscope.capture.tensors.gradients import Gradients
+from gradscope.capture.tensors.writes import Writes
 from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.guard import suspended
+from gradscope.capture.torchapi.patches import Patches
 from gradscope.record import training
 
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
-
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+SEARCHED_SIBLINGS = 64
 _FUNCTIONS = (FunctionType, MethodType, functools.partial)
 
 
-class Stepping(NamedTuple):
-    """The parameters that have a gradient as a step begins. No tensor is held, since the step may raise."""
-
-    leaves: list[Leaf]
-    versions: dict[int, int]  # by the tensors' ids
-
-
 @dataclass
-class Tracked:
+class _Tracked:
+    """An optimizer, and the step that it is running. No tensor is held, since the step may raise."""
+
     id: int
     facts: training.Optimizer
     ref: weakref.ref[Optimizer]
-    site: CallSite | None = None  # of the step that is running
-    noted: bool = False
-    members: list[Leaf] | None = None
-    stepping: Stepping | None = None
-    last_step: tuple[int, int] = (0, 0)  # its iteration, and the nodes made until then
+    members: list[Leaf] = field(default_factory=list)
+    site: CallSite | None = None
+    has_closure: bool = False
+    with_gradient: list[Leaf] = field(default_factory=list)
+    versions: dict[int, int] = field(default_factory=dict)  # of those leaves before the step, by their tensors' ids
 
 
 class Optimizers:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._by_id: dict[int, Tracked] = {}
-        self._by_birth: dict[CallSite, list[Tracked]] = {}
+    def __init__(
+        self,
+        context: Context,
+        clock: Clock,
+        sites: CallSites,
+        variables: Variables,
+        leaves: Leaves,
+        naming: Naming,
+        writes: Writes,
+        gradients: Gradients,
+        collectors: Collectors,
+        loop: Loop,
+        mode_stack: ModeStack,
+    ) -> None:
+        self._context = context
+        self._clock = clock
+        self._sites = sites
+        self._variables = variables
+        self._leaves = leaves
+        self._naming = naming
+        self._writes = writes
+        self._gradients = gradients
+        self._collectors = collectors
+        self._loop = loop
+        self._mode_stack = mode_stack
+        self._by_id: dict[int, _Tracked] = {}
+        self._by_origin: dict[CallSite, list[_Tracked]] = {}
 
-    def install(self) -> None:
-        patches = self._session.patches
+    def install(self, patches: Patches) -> None:
         patches.wrap(Optimizer, "add_param_group", self._group_adder, "optimizers have no source lines")
         patches.wrap(Optimizer, "zero_grad", self._clearer, "clearing gradients is slower")
         patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -66,180 +91,161 @@ class Optimizers:
         @functools.wraps(original)
         def add_param_group(optimizer: Optimizer, param_group: Any) -> None:
             original(optimizer, param_group)
-            if not torch.compiler.is_compiling():
-                self._session.guarded(self._enrol, optimizer)
+            if not torch.compiler.is_compiling() and self._context.is_observing():
+                self._context.guarded(self._note_group, optimizer)
 
         return add_param_group
 
     def _clearer(self, original: Callable[..., None]) -> Callable[..., None]:
-        """Seen call by call, `zero_grad` would be most of a model's operations."""
-        session = self._session
+        """Wrap `zero_grad`, which seen call by call would be most of a model's operations."""
+        context = self._context
 
         @functools.wraps(original)
         def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
-            if torch.compiler.is_compiling() or not set_to_none or session.thread.away:
+            if torch.compiler.is_compiling() or not set_to_none:
                 return original(optimizer, set_to_none)
-            session.presence.leave("zero_grad")
+            if context.thread.observer_left_for or not context.is_observing():
+                return original(optimizer, set_to_none)
+            self._mode_stack.leave("zero_grad")
             try:
                 original(optimizer, set_to_none)
             finally:
-                session.presence.come_back("zero_grad")
-            session.guarded(self._note_clearing, optimizer, sys._getframe(1))
+                self._mode_stack.come_back("zero_grad")
+            context.guarded(self._note_clearing, optimizer, sys._getframe(1))
 
         return zero_grad
 
     def _note_clearing(self, optimizer: Optimizer, caller: FrameType) -> None:
-        session = self._session
-        leaves = [value.leaf for value in map(session.values.get, _parameters(optimizer)) if value and value.leaf]
-        session.gradients.note_dropped(leaves, session.sites.locate(caller))
+        self._gradients.note_set_to_none(_parameters(optimizer), self._sites.locate(caller))
 
-    def _enrol(self, optimizer: Optimizer) -> None:
-        with internals.unobserved():
-            self._members(_parameters(optimizer), self._track(optimizer))
+    def _note_group(self, optimizer: Optimizer) -> None:
+        with suspended():
+            self._update_members(self._track(optimizer), _parameters(optimizer))
 
-    def _track(self, optimizer: Optimizer) -> Tracked:
+    def _track(self, optimizer: Optimizer) -> _Tracked:
+        """Find an optimizer's entry. Short-lived optimizers that one line makes again and again share one."""
         tracked = self._by_id.get(id(optimizer))
-        if tracked is None or tracked.ref() is not optimizer:
-            session = self._session
-            site = session.sites.locate(sys._getframe())
-            siblings = self._by_birth.setdefault(site, [])
-            tracked = next((old for old in siblings[:64] if old.ref() is None), None)
-            if tracked is None:
-                session.clock.order += 1
-                facts = training.Optimizer("", type(optimizer).__name__, site.id, session.clock.order)
-                tracked = Tracked(len(session.record.optimizers), facts, weakref.ref(optimizer))
-                session.record.optimizers.append(facts)
-                siblings.append(tracked)
-            tracked.ref = weakref.ref(optimizer)
-            self._by_id[id(optimizer)] = tracked
+        if tracked is not None and tracked.ref() is optimizer:
+            return tracked
+        site = self._sites.locate(sys._getframe())
+        siblings = self._by_origin.setdefault(site, [])
+        tracked = next((sibling for sibling in siblings[:SEARCHED_SIBLINGS] if sibling.ref() is None), None)
+        if tracked is None:
+            optimizers = self._context.record.optimizers
+            facts = training.Optimizer("", type(optimizer).__name__, site.id, self._clock.tick())
+            tracked = _Tracked(len(optimizers), facts, weakref.ref(optimizer))
+            optimizers.append(facts)
+            siblings.append(tracked)
+        tracked.ref = weakref.ref(optimizer)
+        self._by_id[id(optimizer)] = tracked
         return tracked
 
-    def _members(self, tensors: list[Tensor], tracked: Tracked) -> list[Leaf]:
-        members = list(map(self._session.leaves.of, tensors))
+    def _update_members(self, tracked: _Tracked, parameters: list[Tensor]) -> None:
+        members = list(map(self._leaves.of, parameters))
         if members != tracked.members:
             tracked.members = members
             for leaf in members:
                 if tracked.id not in leaf.facts.optimizers:
                     leaf.facts.optimizers += (tracked.id,)
-        self._session.leaves.name_new()
-        return members
+        self._naming.name_new_leaves()
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if torch.compiler.is_compiling():
+        context = self._context
+        if torch.compiler.is_compiling() or not context.is_observing():
             return None
-        session = self._session
-        session.trainers.add(get_ident())
-        closure = session.guarded(_closure_of, optimizer, args, kwargs)
-        tracked = session.guarded(self._count_step, optimizer)
-        session.announce_iterations()
+        closure = context.guarded(_closure_of, optimizer, args, kwargs)
+        tracked = context.guarded(self._begin_step, optimizer)
+        self._loop.announce()
         if tracked is None:
             return None
-        tracked.noted = closure is None
-        if tracked.noted:
-            session.guarded(self._note_step, optimizer, tracked)
-        session.thread.stepping = tracked.id
-        if is_torch := str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim."):
-            session.presence.leave("step")  # torch's own steps hold no surprise, and many operations
+        tracked.has_closure = closure is not None
+        if closure is None:
+            with suspended():
+                context.guarded(self._note_gradients, optimizer, tracked)
+        context.thread.stepping = tracked.id
+        is_torch = str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+        if is_torch:
+            self._mode_stack.leave("step")  # torch's own steps hold no surprise, and many operations
         # Another step may ask more of a callable object than to be called.
-        if closure is not None and (is_torch or isinstance(closure, _FUNCTIONS)):
-            return self._with_closure(args, kwargs, closure, tracked)
-        return None
+        if closure is None or not (is_torch or isinstance(closure, _FUNCTIONS)):
+            return None
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": self._observed(closure, tracked)}
+        return (args[0], self._observed(closure, tracked), *args[2:]), kwargs
 
-    def _with_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any], closure: Any, tracked: Tracked) -> Arguments:
-        session = self._session
+    def _observed(self, closure: Callable[..., Any], tracked: _Tracked) -> Callable[..., Any]:
+        context = self._context
 
-        def observed_closure(*inner_args: Any, **inner_kwargs: Any) -> Any:
-            was_away = session.presence.come_back("step")
-            session.thread.stepping = None
-            loss = closure(*inner_args, **inner_kwargs)
-            session.thread.stepping = tracked.id
-            session.guarded(self._note_reading, tracked)
-            if was_away:
-                session.presence.leave("step")
+        def observed_closure(*args: Any, **kwargs: Any) -> Any:
+            had_left = self._mode_stack.come_back("step")
+            context.thread.stepping = None
+            loss = closure(*args, **kwargs)
+            context.thread.stepping = tracked.id
+            if tracked.site is not None:
+                context.guarded(self._gradients.note_closure_returned, tracked.id, tracked.site)
+            if had_left:
+                self._mode_stack.leave("step")
             return loss
 
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": observed_closure}
-        return (args[0], observed_closure, *args[2:]), kwargs
+        return observed_closure
 
-    def _note_reading(self, tracked: Tracked) -> None:
-        """A step may call its closure many times, as LBFGS does."""
-        if tracked.site is not None:
-            filled = [leaf for leaf in list(self._session.gradients.pending) if tracked.id in leaf.facts.optimizers]
-            self._session.histories.note_all(filled, "read", tracked.site)
-
-    def _count_step(self, optimizer: Optimizer) -> Tracked:
-        session, clock = self._session, self._session.clock
+    def _begin_step(self, optimizer: Optimizer) -> _Tracked:
         tracked = self._track(optimizer)
-        site = tracked.site = session.sites.locate(sys._getframe())
-        again = tracked.last_step[0] == clock.iteration and tracked.facts.stepped is not None
-        if again and not (clock.by_hand or clock.unannounced or clock.backward_depth):
-            same_line = session.sites.stacks[tracked.facts.stepped or 0].span == site.stack.span
-            if clock.has_closed(site) or (same_line and session.nodes > tracked.last_step[1]):
-                clock.end()
+        site = tracked.site = self._sites.locate(sys._getframe())
+        self._loop.before_step(tracked.id, site)
         if not tracked.facts.name:
-            names = names_of([optimizer], session.user.frames(sys._getframe()))[id(optimizer)]
+            names = self._variables.names_of([optimizer])[id(optimizer)]
             tracked.facts.name = names[0].text if names else tracked.facts.kind
         tracked.facts.stepped = site.id
         return tracked
 
-    def _note_step(self, optimizer: Optimizer, tracked: Tracked) -> None:
-        session, histories, site = self._session, self._session.histories, tracked.site
+    def _note_gradients(self, optimizer: Optimizer, tracked: _Tracked) -> None:
+        """Note which gradients a step applies."""
+        site, facts = tracked.site, tracked.facts
         assert site is not None
-        tracked.facts.steps += 1
+        facts.steps += 1
         parameters = _parameters(optimizer)
-        leaves, versions = [], {}
-        with internals.unobserved():
-            members = self._members(parameters, tracked)
-            for leaf, tensor in zip(members, parameters, strict=True):
-                if leaf.fingerprint is None:
-                    session.leaves.watch_movement(leaf, tensor)
-                if not tensor.is_leaf or tensor.grad is None:
-                    session.gradients.note_absence(leaf)
-                    continue
-                if not (leaf.history.filled or leaf.zeroed):
-                    leaf.facts.gradients += 1  # filled where we do not see, as FSDP does
-                    histories.note(leaf, "assign", session.sites.unknown)
-                leaves.append(leaf)
+        self._update_members(tracked, parameters)
+        with_gradient, versions = [], {}
+        for leaf, tensor in zip(tracked.members, parameters, strict=True):
+            if tensor.is_leaf and tensor.grad is not None:
+                with_gradient.append(leaf)
                 versions[id(tensor)] = internals.version_of(tensor)
-            tracked.stepping = Stepping(leaves, versions)
-        fresh = [leaf for leaf in leaves if leaf.history.filled]
-        histories.note_all(fresh, "step", site, tracked.id)
-        if fresh and (others := session.gradients.pending.difference(members)):
-            histories.note_all([other for other in others if other.facts.optimizers], "other-step", site, tracked.id)
-        session.gradients.pending.clear()
-        tracked.facts.empty_steps += not fresh
-        histories.note_in_timeline("step", site, tracked.id)
+            else:
+                self._gradients.note_absence(leaf)
+        tracked.with_gradient, tracked.versions = with_gradient, versions
+        if not self._gradients.note_step(tracked.id, site, tracked.members, with_gradient):
+            facts.empty_steps += 1
+        step = OptimizerStep(tracked.id, facts, optimizer, site, tracked.members, parameters, with_gradient)
+        self._collectors.before_step(step)
 
     def _after_step(self, optimizer: Optimizer, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling():
-            self._session.guarded(self._finish_step, optimizer)
-            self._session.thread.stepping = None
-            self._session.presence.come_back("step")
+        if not torch.compiler.is_compiling() and self._context.is_observing():
+            with suspended():
+                self._context.guarded(self._finish_step, optimizer)
+            self._context.thread.stepping = None
+            self._mode_stack.come_back("step")
 
     def _finish_step(self, optimizer: Optimizer) -> None:
-        session, tracked = self._session, self._track(optimizer)
-        if (site := tracked.site) is None:
+        tracked = self._track(optimizer)
+        site = tracked.site
+        if site is None:
             return
-        if not tracked.noted:
-            self._note_step(optimizer, tracked)
-        session.clock.order += 1
-        stepping, tracked.stepping, tracked.site = tracked.stepping, None, None
-        if stepping is not None and stepping.leaves:
-            versions = stepping.versions
-            tensors = [tensor for tensor in _parameters(optimizer) if id(tensor) in versions]
-            earlier = [versions[id(tensor)] if tracked.noted else None for tensor in tensors]
-            with internals.unobserved():
-                session.writes.by_step(site, tracked.id, tensors, earlier)
-            order = session.gradients.last_update = session.clock.order
-            for leaf in stepping.leaves:
-                leaf.updated = order
-            session.finiteness.note_updates(stepping.leaves)
-        tracked.last_step = session.clock.iteration, session.nodes
-        if not session.clock.backward_depth:
-            session.clock.may_close(site)
-        if tracked.facts.steps <= 2:
-            session.leaves.check_movement()
+        if tracked.has_closure:
+            self._note_gradients(optimizer, tracked)
+        self._clock.tick()
+        parameters, with_gradient, versions = _parameters(optimizer), tracked.with_gradient, tracked.versions
+        tracked.site, tracked.with_gradient, tracked.versions = None, [], {}
+        if with_gradient:
+            written = [tensor for tensor in parameters if id(tensor) in versions]
+            earlier: list[int | None] = [None] * len(written)
+            if not tracked.has_closure:
+                earlier = [versions[id(tensor)] for tensor in written]
+            self._writes.by_step(site, tracked.id, written, earlier)
+            self._gradients.note_stepped(with_gradient)
+        self._loop.after_step(tracked.id, site)
+        step = OptimizerStep(tracked.id, tracked.facts, optimizer, site, tracked.members, parameters, with_gradient)
+        self._collectors.after_step(step)
 
 
 def _closure_of(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -249,7 +255,8 @@ def _closure_of(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if "closure" in kwargs:
         return closure
     given = inspect.signature(type(optimizer).step).bind_partial(*args).arguments
-    return closure if "closure" in given or any(type(one) is tuple for one in given.values()) else None
+    is_in_varargs = any(type(argument) is tuple for argument in given.values())
+    return closure if "closure" in given or is_in_varargs else None
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

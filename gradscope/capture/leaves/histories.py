@@ -2,48 +2,43 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
+from gradscope.capture.leaves.state import HistoryNode, Leaf
+from gradscope.capture.stacks.sites import CallSite
 from gradscope.record.training import Event, EventKind, History
 
-if TYPE_CHECKING:
-    from gradscope.capture.leaves.registry import Leaf
-    from gradscope.capture.session import Session
-    from gradscope.capture.stacks.sites import CallSite
-
-LONGEST_HISTORY = 32
-MOST_TRAILS = 20_000
+MOST_READS = 16  # in one history; the first of each kind after a change is kept beyond them
+MOST_UPDATES_REPEATED = 3  # by one line in a row
+UPDATES_BEFORE_CYCLE = 8  # from then on, a history takes only events that it does not hold yet
+MOST_NODES = 20_000  # beyond them, events that change a gradient are kept without their lines
 LONGEST_TIMELINE = 200
+_READS = ("fetch", "read")
 _UPDATES = ("step", "update")
-
-
-class HistoryNode:
-    def __init__(self, events: tuple[Event, ...], iteration: int) -> None:
-        self.events = events
-        self.iteration = iteration
-        self.filled = any(event.kind in ("backward", "assign", "overwritten") for event in events)
-        self.onward: dict[tuple[str, int, int | None], HistoryNode] = {}
-        self.ended: defaultdict[int, int] = defaultdict(int)
+_NO_LINE = 0  # the id of the empty stack
 
 
 class Histories:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, context: Context, clock: Clock) -> None:
+        self._timeline = context.record.timeline
+        self._gaps = context.gaps
+        self._clock = clock
+        self._nodes: list[HistoryNode] = []
+        self._latest_in_timeline: object = None
         self.start = HistoryNode((), 0)
-        self._trails: list[HistoryNode] = []
-        self._latest: object = None
-        self.leaves: list[Leaf] = []
 
     def note(self, leaf: Leaf, kind: EventKind, site: CallSite, optimizer: int | None = None) -> None:
-        trail = leaf.history
-        leaf.history = trail.onward.get((kind, site.id, optimizer)) or self._extend(
-            trail, Event(kind, site.id, optimizer)
-        )
+        following = leaf.history.onward.get((kind, site.id, optimizer))
+        leaf.history = following or self._extend(leaf.history, Event(kind, site.id, optimizer))
+
+    def note_unplaced(self, leaf: Leaf, kind: EventKind) -> None:
+        """Note an event whose line is not known."""
+        leaf.history = self._after_unplaced(leaf.history, kind, None)
 
     def note_all(self, leaves: Iterable[Leaf], kind: EventKind, site: CallSite, optimizer: int | None = None) -> None:
-        """A model's parameters mostly share one trail."""
+        """Note one event for many leaves, most of which share their history."""
         previous, following = None, self.start
         for leaf in leaves:
             if leaf.history is not previous:
@@ -52,40 +47,76 @@ class Histories:
                 following = leaf.history
             leaf.history = following
 
-    def end(self, leaves: Iterable[Leaf], kind: EventKind | None, site: CallSite) -> None:
+    def end(self, leaves: Iterable[Leaf], cleared_at: CallSite | None = None) -> None:
         start = self.start
         begun = [leaf for leaf in leaves if leaf.history is not start]
-        if kind is not None:
-            self.note_all(begun, kind, site)
+        if cleared_at is not None:
+            self.note_all(begun, "clear", cleared_at)
         for leaf in begun:
             leaf.history.ended[leaf.id] += 1
             leaf.history = start
 
-    def note_in_timeline(self, kind: EventKind, site: CallSite, optimizer: int | None = None) -> None:
-        timeline = self._session.record.timeline
-        entry = self._session.clock.iteration, kind, site, optimizer
-        if entry != self._latest and len(timeline) < LONGEST_TIMELINE:
-            timeline.append((entry[0], Event(kind, site.id, optimizer)))
-        self._latest = entry
+    def forget(self, leaf: Leaf) -> None:
+        """End the history of a `.grad` tensor that went away unseen."""
+        self.end([leaf])
+        leaf.release_gradient()
 
-    def so_far(self) -> list[History]:
-        counts = {trail: trail.ended.copy() for trail in self._trails}
-        for leaf in self.leaves:
+    def note_in_timeline(self, kind: EventKind, site: CallSite, optimizer: int | None = None) -> None:
+        entry = self._clock.iteration, kind, site, optimizer
+        if entry == self._latest_in_timeline:
+            return
+        self._latest_in_timeline = entry
+        if len(self._timeline) < LONGEST_TIMELINE:
+            self._timeline.append((self._clock.iteration, Event(kind, site.id, optimizer)))
+        else:
+            self._gaps.note("timeline")
+
+    def so_far(self, leaves: Iterable[Leaf]) -> list[History]:
+        counts = {node: node.ended.copy() for node in self._nodes}
+        for leaf in leaves:
             if leaf.history is not self.start:
                 counts[leaf.history][leaf.id] += 1
-        return [History(trail.events, dict(count), trail.iteration) for trail, count in counts.items() if count]
+        return [History(node.events, dict(count), node.iteration) for node, count in counts.items() if count]
 
-    def _extend(self, trail: HistoryNode, event: Event) -> HistoryNode:
-        events = trail.events
-        updates = [index for index, old in enumerate(events) if old.kind in _UPDATES]
-        repeat = event in (events[updates[-1] :] if updates else events)
-        if repeat and updates and event == events[updates[-1]]:
-            repeat = not any(old.kind == "backward" for old in events[updates[-1] :]) or len(updates) > 3
-        full = len(events) >= LONGEST_HISTORY or len(self._trails) >= MOST_TRAILS
-        if repeat or (full and event.kind != "clear"):
-            following = trail
+    def _after_unplaced(self, node: HistoryNode, kind: EventKind, optimizer: int | None) -> HistoryNode:
+        return node.onward.get((kind, _NO_LINE, optimizer)) or self._extend(node, Event(kind, _NO_LINE, optimizer))
+
+    def _extend(self, node: HistoryNode, event: Event) -> HistoryNode:
+        key = event.kind, event.stack, event.optimizer
+        if _is_repeat(node.events, event):
+            following = node
+        elif event.kind in _READS and _has_enough_reads(node.events, event):
+            self._gaps.note("gradient-reads")
+            following = node
+        elif len(self._nodes) >= MOST_NODES and event.stack != _NO_LINE:
+            self._gaps.note("gradient-events")
+            return self._after_unplaced(node, event.kind, event.optimizer)
         else:
-            following = HistoryNode((*events, event), self._session.clock.iteration)
-            self._trails.append(following)
-        trail.onward[event.kind, event.stack, event.optimizer] = following
+            following = HistoryNode((*node.events, event), self._clock.iteration)
+            self._nodes.append(following)
+        node.onward[key] = following
         return following
+
+
+def _is_repeat(events: tuple[Event, ...], event: Event) -> bool:
+    """Whether an event tells nothing that the history does not hold."""
+    updates = [index for index, earlier in enumerate(events) if earlier.kind in _UPDATES]
+    if not updates or len(updates) >= UPDATES_BEFORE_CYCLE:
+        return event in events
+    since_update = events[updates[-1] :]
+    if event == since_update[0]:
+        was_refilled = any(earlier.kind == "backward" for earlier in since_update)
+        return not was_refilled or len(updates) > MOST_UPDATES_REPEATED
+    return event in since_update
+
+
+def _has_enough_reads(events: tuple[Event, ...], read: Event) -> bool:
+    """Whether a history is full of reads, and shows already that the gradient was read in its present state."""
+    if sum(event.kind in _READS for event in events) < MOST_READS:
+        return False
+    for event in reversed(events):
+        if event.kind == read.kind:
+            return True
+        if event.kind not in _READS:
+            break
+    return False

@@ -1,149 +1,203 @@
-"""Names modules and their parameters as the user would: `model.layers.0.weight`."""
+"""Names modules and leaves as the user would: `model.layers.0.weight`."""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from gradscope.capture.stacks.usercode import frames_from
-from gradscope.capture.stacks.variables import parts_of, reachable
+from gradscope.capture.gaps import GapLog
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.stacks.usercode import UserCode, frames_from
+from gradscope.capture.stacks.variables import Variables, parts_of
 from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.walk import leaves_under
 
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
-
 SEARCHES_PER_LINE = 20
+_CONVERSIONS = ("ToCopy", "Mul", "Div", "Clone")
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where something sits in a model."""
+class ModelPath:
+    """Where a module or a tensor sits in a model."""
 
     name: str
-    unregistered: str = ""
+    unregistered: str = ""  # the attribute that hides it from `.parameters()`
     in_library: bool = False
     model: str = ""  # the name of the outermost module
     provisional: bool = False  # found inside a constructor, before the user has named the object
 
 
 class Naming:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._modules: dict[int, tuple[weakref.ref[Module], Place]] = {}
+    def __init__(self, gaps: GapLog, user: UserCode, variables: Variables, leaves: Leaves) -> None:
+        self._gaps = gaps
+        self._user = user
+        self._variables = variables
+        self._leaves = leaves
+        self._modules: dict[int, tuple[weakref.ref[Module], ModelPath]] = {}
+        self._placed: set[int] = set()  # the leaves whose names are final
         self._searches: Counter[tuple[str, int]] = Counter()
 
     def of_module(self, module: Module, frame: FrameType) -> str:
-        place = self._place_of(module)
-        if place is None or place.provisional:
+        path = self._path_of(module)
+        if path is None or path.provisional:
             running = running_modules(frame)
             if len(running) == 1 and not internals.members(module):
                 return type(module).__name__  # such as a loss, which scripts often make anew for each call
-            with internals.unobserved():
-                self.survey(frame)
-                for outer in running[::-1]:
-                    if self._place_of(outer) is None:
-                        self._adopt(outer, Place(type(outer).__name__, model=type(outer).__name__))
-            place = self._place_of(module)
-        return place.name if place else type(module).__name__
+            with suspended():
+                self._name_models(frame)
+                for outer in reversed(running):
+                    if self._path_of(outer) is None:
+                        self._name_contents(outer, ModelPath(type(outer).__name__, model=type(outer).__name__))
+            path = self._path_of(module)
+        return path.name if path else type(module).__name__
 
-    def may_search(self, frames: list[FrameType]) -> bool:
-        """Searches are slow, so a line that makes new objects in every iteration gets only a few."""
+    def name_new_leaves(self) -> None:
+        """Search the user's variables for the leaves that have no name yet. Call it while those are in scope."""
+        if not self._leaves.unnamed:
+            return
+        unnamed, self._leaves.unnamed = self._leaves.unnamed, []
+        frame = sys._getframe(1)  # not our own frame, which would then hold itself
+        with suspended():
+            if any(leaf.id not in self._placed for leaf in unnamed):
+                self._name_models(frame)
+            alive = {}
+            for leaf in unnamed:
+                if not leaf.facts.name and (tensor := leaf.value.tensor()) is not None:
+                    alive[leaf] = tensor
+            frames = self._user.frames(frame)
+            if alive and self._may_search(frames):
+                names = self._variables.names_of(alive.values(), frames)
+                for leaf, tensor in alive.items():
+                    leaf.facts.name = next((name.text for name in names[id(tensor)]), "")
+
+    def _may_search(self, frames: list[FrameType]) -> bool:
+        """Ration the searches, which are slow, of a line that makes new objects in every iteration."""
         line = (frames[-1].f_code.co_filename, frames[-1].f_lineno) if frames else ("", 0)
         self._searches[line] += 1
-        return self._searches[line] <= SEARCHES_PER_LINE
+        if self._searches[line] > SEARCHES_PER_LINE:
+            self._gaps.note("name-searches")
+            return False
+        return True
 
-    def survey(self, frame: FrameType | None) -> None:
+    def _name_models(self, frame: FrameType | None) -> None:
         """Name every model within the user's reach. A module that lies inside another takes its name from there."""
-        frames = self._session.user.frames(frame)
-        if not self.may_search(frames):
+        frames = self._user.frames(frame)
+        if not self._may_search(frames):
             return
-        found = [(name, value) for name, value in reachable(frames, False) if issubclass(type(value), Module)]
+        reachable = self._variables.reachable(frames, into_modules=False)
+        modules = [(name, value) for name, value in reachable if issubclass(type(value), Module)]
         inner: set[int] = set()
-        for _, module in found:
+        for _, module in modules:
             if id(module) not in inner:
-                inner.update(id(part) for part, _ in self._contents(module, Place(""))[1:])
-        for name, module in found:
-            if id(module) not in inner:
+                inner.update(id(part) for part, _ in self._contents(module, ModelPath(""))[1:])
+        for name, module in modules:
+            if id(module) in inner:
+                continue
+            path = self._path_of(module)
+            if path is None or path.provisional:
                 text = type(module).__name__ if name.text in ("self", "cls") else name.text
-                known = self._place_of(module)
-                fresh = Place(text, model=text, provisional=frames[name.frame].f_code.co_name == "__init__")
-                self._adopt(module, known if known and not known.provisional else fresh)
+                path = ModelPath(text, model=text, provisional=frames[name.frame].f_code.co_name == "__init__")
+            self._name_contents(module, path)
 
-    def _place_of(self, module: Module) -> Place | None:
+    def _path_of(self, module: Module) -> ModelPath | None:
         known = self._modules.get(id(module))
         return known[1] if known and known[0]() is module else None
 
-    def _adopt(self, root: Module, root_place: Place) -> None:
-        for part, place in self._contents(root, root_place):
+    def _name_contents(self, root: Module, root_path: ModelPath) -> None:
+        for part, path in self._contents(root, root_path):
             if issubclass(type(part), Module):
-                if (known := self._place_of(part)) is None or known.provisional:
-                    self._modules[id(part)] = weakref.ref(part), place
+                known = self._path_of(part)
+                if known is None or known.provisional:
+                    self._modules[id(part)] = weakref.ref(part), path
             elif (tensor := _leaf_behind(part)) is not None:
-                hidden = place if tensor is part else replace(place, unregistered=place.name)
-                self._session.leaves.place(tensor, hidden)
+                self._name_leaf(tensor, path if tensor is part else replace(path, unregistered=path.name))
 
-    def _contents(self, root: Module, root_place: Place) -> list[tuple[Any, Place]]:
+    def _name_leaf(self, tensor: Tensor, path: ModelPath) -> None:
+        leaf = self._leaves.of(tensor)
+        facts = leaf.facts
+        if leaf.id not in self._placed:
+            if not path.provisional:
+                self._placed.add(leaf.id)
+            facts.name, facts.model = path.name, path.model
+            facts.unregistered, facts.in_library = path.unregistered, path.in_library
+        elif path.model != facts.model and not path.provisional:
+            facts.other_name = path.name
+
+    def _contents(self, root: Module, root_path: ModelPath) -> list[tuple[Any, ModelPath]]:
         """A module and every module and tensor under it, the registered ones first."""
-        contents: list[tuple[Any, Place]] = [(root, root_place)]
-        hidden: list[tuple[Any, Place]] = []
-        seen = {id(root)}
-        done = 0
-        while done < len(contents):
-            module, place = contents[done]
-            done += 1
-            if issubclass(type(module), Module):
-                if not type(module).__module__.startswith("torch."):
-                    place = replace(place, in_library=not self._session.user.owns_class(type(module)))
-                members = internals.members(module)
-                for key, part in members.items():
-                    if part is not None and id(part) not in seen:
-                        seen.add(id(part))
-                        name = place.name if key == internals.COMPILED_ORIGINAL else f"{place.name}.{key}"
-                        contents.append((part, replace(place, name=name)))
-                for suffix, part in parts_of(module):
-                    if suffix[1:] not in members:
-                        holder = place.name + suffix
-                        hidden += _unpack(part, replace(place, name=holder, unregistered=place.unregistered or holder))
-            while done == len(contents) and hidden:
-                part, place = hidden.pop(0)
-                if id(part) not in seen:
-                    seen.add(id(part))
-                    contents.append((part, place))
+        contents: list[tuple[Any, ModelPath]] = []
+        registered: deque[tuple[Any, ModelPath]] = deque([(root, root_path)])
+        unregistered: deque[tuple[Any, ModelPath]] = deque()
+        seen: set[int] = set()
+        while registered or unregistered:
+            part, path = (registered or unregistered).popleft()
+            if id(part) in seen:
+                continue
+            seen.add(id(part))
+            contents.append((part, path))
+            if issubclass(type(part), Module):
+                if not type(part).__module__.startswith("torch."):
+                    path = replace(path, in_library=not self._user.owns_class(type(part)))
+                registered += _registered_parts(part, path)
+                unregistered += _unregistered_parts(part, path)
         return contents
 
 
 def running_modules(frame: FrameType) -> list[Module]:
-    """Innermost first."""
-    return [one.f_locals["self"] for one in frames_from(frame) if one.f_code is internals.MODULE_CALL]
+    """The modules that are being called, innermost first."""
+    return [caller.f_locals["self"] for caller in frames_from(frame) if caller.f_code is internals.MODULE_CALL]
 
 
 def is_evaluating() -> bool:
-    return any(not vars(module).get("training", True) for module in running_modules(sys._getframe()))
+    """Whether one of the running modules is in eval mode."""
+    return not all(map(internals.is_training, running_modules(sys._getframe())))
 
 
-def _unpack(value: Any, place: Place, depth: int = 0) -> list[tuple[Any, Place]]:
+def _registered_parts(module: Module, path: ModelPath) -> list[tuple[Any, ModelPath]]:
+    parts = []
+    for key, part in internals.members(module).items():
+        if key == internals.COMPILED_ORIGINAL:
+            parts.append((part, path))
+        elif part is not None:
+            parts.append((part, replace(path, name=f"{path.name}.{key}")))
+    return parts
+
+
+def _unregistered_parts(module: Module, path: ModelPath) -> list[tuple[Any, ModelPath]]:
+    members = internals.members(module)
+    parts = []
+    for suffix, part in parts_of(module):
+        if suffix[1:] not in members:
+            holder = path.name + suffix
+            parts += _unpack(part, replace(path, name=holder, unregistered=path.unregistered or holder))
+    return parts
+
+
+def _unpack(value: Any, path: ModelPath, depth: int = 0) -> list[tuple[Any, ModelPath]]:
     """The modules and trainable tensors in a plain attribute."""
     kind = type(value)
     if issubclass(kind, Module) or (issubclass(kind, Tensor) and value.requires_grad):
-        return [(value, place)]
-    if depth > 1 or not issubclass(kind, (list, tuple, dict)):
-        return []
-    parts = ((part, replace(place, name=place.name + suffix)) for suffix, part in parts_of(value))
-    return [found for part, inner in parts for found in _unpack(part, inner, depth + 1)]
+        return [(value, path)]
+    found = []
+    if depth <= 1 and issubclass(kind, (list, tuple, dict)):
+        for suffix, part in parts_of(value):
+            found += _unpack(part, replace(path, name=path.name + suffix), depth + 1)
+    return found
 
 
 def _leaf_behind(tensor: Tensor) -> Tensor | None:
     """The tensor itself if it can be trained, or the leaf that it is a mere conversion of (`Parameter.to()`)."""
-    node = internals.history_of(tensor)
+    node = internals.grad_fn_of(tensor)
     if node is None:
         return tensor if tensor.requires_grad or type(tensor) is not Tensor else None
-    converted = node.name().startswith(("ToCopy", "Mul", "Div", "Clone")) and len(leaves := leaves_under(node, 3)) == 1
-    return leaves[0] if converted else None
+    if node.name().startswith(_CONVERSIONS) and len(leaves := leaves_under(node, 3)) == 1:
+        return leaves[0]
+    return None

@@ -3,34 +3,30 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType, FunctionType, SimpleNamespace
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
+from gradscope.capture.gaps import GapLog
 from gradscope.capture.stacks.calltree import Call, CallTree
+from gradscope.capture.stacks.relays import Relays, plain_relay
 from gradscope.capture.stacks.usercode import UserCode, frames_from
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import MODULE_CALL
-from gradscope.process.tracebacks import DETOUR, RELAY_NAME, is_own
-from gradscope.record.gaps import Gap
+from gradscope.process.tracebacks import DETOUR, is_own
 from gradscope.record.places import Context, Span, Stack, StackId
 
 MOST_SITES = 50_000
 Position = tuple[int, int, int | None, int | None]
-Relay = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
-_relay: Relay = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 - it must fit on one line
-_WARNING_GLOBALS = ("__name__", "__warningregistry__")
 _CHECKPOINT = "torch.utils.checkpoint"
 _CONTEXTS: dict[tuple[str, str | None], Context] = {
     (_CHECKPOINT, None): "checkpoint",
     (_CHECKPOINT, "forward"): "reentrant",
     (_CHECKPOINT, "backward"): "recomputation",
-    (_CHECKPOINT, "recompute_fn"): "recomputation",
+    (_CHECKPOINT, internals.CHECKPOINT_RECOMPUTATION): "recomputation",
     ("torch.autograd.function", "apply"): "function",
-    ("torch.optim.optimizer", "wrapper"): "optimizer",
+    ("torch.optim.optimizer", internals.STEP_WRAPPER): "optimizer",
     ("torch.amp.grad_scaler", None): "scaler",
     ("torch.nn.utils.clip_grad", None): "clipping",
     ("copy", "deepcopy"): "copying",
@@ -47,7 +43,7 @@ class CallSite:
         self.sources = sources  # of its trace, which a graph can outlive
         self.direct = bool(stack.frames) and not stack.library  # the user's own line made the call
         self.path: list[tuple[int, Position, int]] = []  # every frame's code, position and offset, outermost first
-        self.relay = _relay
+        self.relay = plain_relay
         self.checkpoint: tuple[StackId, StackId] | None = None  # the stack outside a checkpoint call, and inside it
         self.made = self.walked = self.rewalked = self.accumulators = 0
         self.check_at = 0  # the value of `made` at which growth looks at this site again
@@ -67,17 +63,18 @@ class CallSite:
 
 
 class CallSites:
-    def __init__(self, user: UserCode, name_module: Callable[[Any, FrameType], str], limits: list[Gap]) -> None:
+    def __init__(self, user: UserCode, name_module: Callable[[Any, FrameType], str], gaps: GapLog) -> None:
         self._user = user
         self._name_module = name_module
-        self._limits = limits
+        self._gaps = gaps
         self._stack_ids: dict[Stack, StackId] = {}
         self._by_positions: dict[object, CallSite] = {}
         self._codes: dict[int, tuple[CodeType, list[Any]]] = {}  # held, so that their ids stay theirs
-        self._relay_scopes: dict[str, dict[str, Any]] = {}
+        self._relays = Relays()
         self._adopted: dict[CallSite, CallSite] = {}
         self.calls = CallTree()
         self.stacks: list[Stack] = []
+        self.active: dict[CallSite, None] = {}  # those that may have live nodes, in the order of their first
         self.unknown = CallSite(self.intern(Stack()), Stack(), user.sources)
 
     def intern(self, stack: Stack) -> StackId:
@@ -96,6 +93,10 @@ class CallSites:
         if site is None:
             site = call.sites[frame.f_lasti] = self._describe(frame, call.module and call.module())
         return site
+
+    def owns(self, site: CallSite) -> bool:
+        """Whether a site is of this trace, and not of an earlier one whose graph lives on."""
+        return site.sources is self._user.sources
 
     def adopt(self, old: CallSite) -> CallSite:
         """This trace's twin of an earlier trace's site."""
@@ -116,8 +117,7 @@ class CallSites:
         if len(self._by_positions) >= MOST_SITES:
             # Recursion makes stacks without end: from here on the innermost frames stand for the whole.
             message = f"more than {MOST_SITES:,} call stacks: later ones keep only their innermost frames"
-            if (gap := Gap("call-stacks", message=message)) not in self._limits:
-                self._limits.append(gap)
+            self._gaps.note("call-stacks", message)
             frames, path = frames[:6], path[-6:]
         name = "" if module is None else self._name_module(module, start)
         key = (name, *((code, position) for code, position, _ in path))
@@ -126,8 +126,10 @@ class CallSites:
             stack = self._stack(frames, name)
             site = self._by_positions[key] = CallSite(self.intern(stack), stack, self._user.sources)
             site.path = path
-            site.relay = _relay_from(frames[0], self._relay_scopes) if frames else _relay
-            site.checkpoint = self._split_at_checkpoint(frames, name) if "checkpoint" in stack.within else None
+            if frames:
+                site.relay = self._relays.standing_at(frames[0])
+            if "checkpoint" in stack.within:
+                site.checkpoint = self._split_at_checkpoint(frames, name)
         return site
 
     def _stack(self, frames: list[FrameType], module: str) -> Stack:
@@ -171,7 +173,7 @@ class CallSites:
 
 
 def _position_by_analysis(frame: FrameType, offset: int, precisely: bool) -> Position:
-    """Python 3.10 keeps no columns."""
+    """Find an instruction's expression on Python 3.10, which keeps no columns."""
     import executing
 
     line = next((line for start, end, line in frame.f_code.co_lines() if start <= offset < end and line), 1)
@@ -180,13 +182,13 @@ def _position_by_analysis(frame: FrameType, offset: int, precisely: bool) -> Pos
     node: Any = None
     if precisely:
         found = executing.Source.executing(still)
-        writes = [one for one in found.statements or () if isinstance(one, ast.AugAssign)]  # it knows no `+=`
-        node = found.node or (writes[0] if len(writes) == 1 else None)
-    return (
-        (line, line, None, None)
-        if node is None
-        else (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset)
-    )
+        writes = [node for node in found.statements or () if isinstance(node, ast.AugAssign)]  # it knows no `+=`
+        node = found.node
+        if node is None and len(writes) == 1:
+            node = writes[0]
+    if node is None:
+        return line, line, None, None
+    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
 
 
 def _home(frame: FrameType) -> str:
@@ -206,21 +208,3 @@ def _without_detours(frames: list[FrameType]) -> list[FrameType]:
     ):
         del kept[0]
     return kept
-
-
-def _import(name: str, scope: Any = None, local: Any = None, members: Any = (), level: int = 0) -> object:
-    """For each node torch imports the stamp's module anew, through the running frame, and discards the result."""
-    return None if name == internals.STAMP_MODULE else __import__(name, scope, local, members, level)
-
-
-def _relay_from(caller: FrameType, scopes: dict[str, dict[str, Any]]) -> Relay:
-    """A function that stands at the caller's line, so that torch's warnings name that line and not ours.
-
-    It must not hold the caller's globals: they hold nodes, which hold it, in a cycle that the collector cannot see.
-    """
-    file = caller.f_code.co_filename
-    if file not in scopes:
-        copied = {name: caller.f_globals[name] for name in _WARNING_GLOBALS if name in caller.f_globals}
-        scopes[file] = {"__builtins__": {**vars(builtins), "__import__": _import}, **copied}
-    code = _relay.__code__.replace(co_filename=file, co_firstlineno=caller.f_lineno or 1, co_name=RELAY_NAME)
-    return FunctionType(code, scopes[file])

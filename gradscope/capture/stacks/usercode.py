@@ -54,7 +54,7 @@ class UserCode:
 
     def frames(self, frame: FrameType | None) -> list[FrameType]:
         """The user's frames on a stack, outermost first."""
-        return [one for one in frames_from(frame) if self.owns(one)][::-1]
+        return [caller for caller in frames_from(frame) if self.owns(caller)][::-1]
 
     def file_key(self, filename: str) -> str:
         """The name under which the record holds a file. Its text is taken now, before anyone edits it."""

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import functools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from inspect import CO_OPTIMIZED
-from itertools import islice
-from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from itertools import islice, pairwise
+from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
+from gradscope.capture.gaps import GapLog
+from gradscope.capture.stacks.usercode import UserCode
 from gradscope.capture.torchapi import internals
 from gradscope.record.facts import Name
 
@@ -23,56 +27,85 @@ MOST_ALIASES = 12
 DEEPEST = 8
 _OPAQUE = (str, bytes, int, float, complex, type(None), type, ModuleType, range, FrameType)
 _MODULE_BOOKKEEPING = frozenset(vars(Module()))
+_WAYS_TO_LOCALS = frozenset({"locals", "f_locals", "getargvalues"})
+# Through the descriptors of `type` itself, since a metaclass can override both.
+_class_dict = vars(type)["__dict__"].__get__
+_class_mro = vars(type)["__mro__"].__get__
+
+
+class Variables:
+    def __init__(self, user: UserCode, gaps: GapLog) -> None:
+        self._user = user
+        self._gaps = gaps
+
+    def reachable(self, frames: list[FrameType] | None = None, into_modules: bool = True) -> Iterator[tuple[Name, Any]]:
+        """Objects by their shortest expressions, nearest first. A tensor is given under each name that it has.
+
+        The search starts from `frames`, or else from the user's frames that are running.
+        """
+        if frames is None:
+            frames = self._user.frames(sys._getframe(1))
+        queue = deque((name, value, 0) for name, value in _roots(frames))
+        # It holds what it has seen, so that no id is used twice.
+        seen: dict[int, Any] = {id(frame.f_globals): None for frame in frames}
+        budget = MOST_OBJECTS
+        while queue:
+            name, value, depth = queue.popleft()
+            kind = type(value)
+            if issubclass(kind, Tensor):
+                yield name, value
+            elif id(value) not in seen:
+                seen[id(value)] = value
+                yield name, value
+                if budget > 0 and depth < DEEPEST and (into_modules or not issubclass(kind, Module)):
+                    for suffix, part in parts_of(value):
+                        budget -= 1
+                        queue.append((Name(name.text + suffix, name.frame), part, depth + 1))
+        if budget <= 0:
+            self._gaps.note("name-searches")
+
+    def names_of(self, targets: Iterable[object], frames: list[FrameType] | None = None) -> dict[int, tuple[Name, ...]]:
+        """The names of each target, by its id."""
+        names: dict[int, tuple[Name, ...]] = {id(target): () for target in targets}
+        for name, value in self.reachable(frames):
+            if id(value) in names and len(names[id(value)]) < MOST_ALIASES:
+                names[id(value)] += (name,)
+        return names
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
     """A copy of a frame's locals that leaves no trace in the frame."""
-    view = frame.f_locals
-    found = dict(view)
     code = frame.f_code
-    # Before Python 3.13 the frame keeps that snapshot, and with it tensors that the function goes on to drop.
-    if sys.version_info < (3, 13) and code.co_flags & CO_OPTIMIZED and sys.getrefcount(view) <= 3:
+    if sys.version_info >= (3, 13) or not code.co_flags & CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    # Here `f_locals` refreshes the one dict that the function also gets from `locals()`.
+    if _asks_for_its_locals(code):
+        return {}
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    if sys.getrefcount(snapshot) <= 3:  # the frame would keep it, with tensors that the function goes on to drop
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            view.pop(name, None)
+            snapshot.pop(name, None)
     return found
 
 
-def reachable(frames: list[FrameType], into_modules: bool = True) -> Iterator[tuple[Name, Any]]:
-    """Objects by their shortest expressions, nearest first. A tensor is given under each name that it has."""
-    queue = deque((name, value, 0) for name, value in _roots(frames))
-    seen: dict[int, Any] = {
-        id(frame.f_globals): None for frame in frames
-    }  # holds what it has seen, so that no id is used twice
-    budget = MOST_OBJECTS
-    while queue:
-        name, value, depth = queue.popleft()
-        kind = type(value)
-        if issubclass(kind, Tensor):
-            yield name, value
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            yield name, value
-            if budget > 0 and depth < DEEPEST and (into_modules or not issubclass(kind, Module)):
-                for suffix, part in parts_of(value):
-                    budget -= 1
-                    queue.append((Name(name.text + suffix, name.frame), part, depth + 1))
-
-
-def names_of(targets: Iterable[object], frames: list[FrameType]) -> dict[int, tuple[Name, ...]]:
-    """The names of each target, by its id."""
-    names: dict[int, tuple[Name, ...]] = {id(target): () for target in targets}
-    for name, value in reachable(frames):
-        if id(value) in names and len(names[id(value)]) < MOST_ALIASES:
-            names[id(value)] += (name,)
-    return names
-
-
 def parts_of(value: Any) -> list[tuple[str, Any]]:
+    """The items and attributes of an object, each with the text that leads from the object to it."""
     try:
         parts = _items(value) + _attributes(value)
     except RuntimeError:  # another thread is changing it
         return []
     return [(suffix, part) for suffix, part in parts if not issubclass(type(part), _OPAQUE)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _asks_for_its_locals(code: CodeType) -> bool:
+    if not _WAYS_TO_LOCALS.isdisjoint(code.co_names):
+        return True
+    if "vars" not in code.co_names:
+        return False
+    pairs = pairwise(dis.get_instructions(code))
+    return any(load.argval == "vars" and "CALL" in call.opname and not call.arg for load, call in pairs)
 
 
 def _roots(frames: list[FrameType]) -> Iterator[tuple[Name, Any]]:
@@ -84,7 +117,7 @@ def _roots(frames: list[FrameType]) -> Iterator[tuple[Name, Any]]:
             scopes.append((index, dict(frame.f_globals)))
     for index, scope in scopes:
         for text, value in scope.items():
-            is_name = isinstance(text, str) and text.isidentifier() and not text.startswith("__")
+            is_name = type(text) is str and text.isidentifier() and not text.startswith("__")
             if is_name and text.strip("_0123456789") and not issubclass(type(value), _OPAQUE):
                 yield Name(text, index), value
 
@@ -93,14 +126,17 @@ def _items(value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
     if issubclass(kind, dict):
         pairs = dict.items(value)
-        ends = [*islice(pairs, MOST_ITEMS), *islice(reversed(pairs), max(0, min(MOST_ITEMS, len(pairs) - MOST_ITEMS)))]
+        from_end = max(0, min(MOST_ITEMS, len(pairs) - MOST_ITEMS))
+        ends = [*islice(pairs, MOST_ITEMS), *islice(reversed(pairs), from_end)]
         return [(f"[{key!r}]" if type(key) in (str, int) else "[...]", item) for key, item in ends]
     for plain in (list, tuple, deque):
         if issubclass(kind, plain):
             size = plain.__len__(value)
             indices = [*range(min(size, MOST_ITEMS)), *range(max(MOST_ITEMS, size - MOST_ITEMS), size)]
-            fields = vars(kind).get("_fields", ())
-            return [(f".{fields[at]}" if fields else f"[{at}]", plain.__getitem__(value, at)) for at in indices]
+            fields = _class_dict(kind).get("_fields")
+            if type(fields) is tuple and len(fields) == size:
+                return [(f".{fields[index]}", plain.__getitem__(value, index)) for index in indices]
+            return [(f"[{index}]", plain.__getitem__(value, index)) for index in indices]
     return []
 
 
@@ -113,14 +149,28 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
                 found[name] = cell.cell_contents
     elif kind is MethodType:
         found["__self__"] = value.__self__
-    elif kind not in (list, tuple, dict):
-        with contextlib.suppress(AttributeError, TypeError):
-            found.update(object.__getattribute__(value, "__dict__"))
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if type(slot) is MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(value)
+    elif kind is not list and kind is not tuple and kind is not dict:
+        found = _stored_attributes(value)
         if issubclass(kind, Module):
             plain = {name: part for name, part in found.items() if name not in _MODULE_BOOKKEEPING}
             found = {**internals.members(value), **plain}
     return [(f".{name}", part) for name, part in found.items()]
+
+
+def _stored_attributes(value: Any) -> dict[str, Any]:
+    """Read `__dict__` and `__slots__` through Python's own descriptors, which no property can stand in for."""
+    found: dict[str, Any] = {}
+    for kind in _class_mro(type(value)):
+        members = _class_dict(kind)
+        descriptor = members.get("__dict__")
+        is_native = type(descriptor) is GetSetDescriptorType or type(descriptor) is MemberDescriptorType
+        # A proxy written in C, such as wrapt's, would hand the question on to the object that it wraps.
+        if is_native and type(members.get("__class__")) is not GetSetDescriptorType:
+            with contextlib.suppress(AttributeError, TypeError):
+                found.update(dict.items(descriptor.__get__(value)))
+        if "__slots__" in members:
+            for name, slot in members.items():
+                if type(slot) is MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        found[name] = slot.__get__(value)
+    return found

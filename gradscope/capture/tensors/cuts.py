@@ -1,108 +1,150 @@
-"""Cuts the places where history is dropped. A set of marks is an int with one bit for each."""
+"""Notes the places where a value loses its `grad_fn`. A set of cuts is an int with one bit for each."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import stamp_of
-from gradscope.capture.graphs.snapshots import graph_of
+from gradscope.capture.graphs.archive import Archive
+from gradscope.capture.graphs.snapshots import Snapshots
 from gradscope.capture.leaves.naming import is_evaluating
-from gradscope.capture.leaves.values import bits
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.state import Leaf, cut_ids
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
-from gradscope.capture.torchapi.walk import leaves_under, walk
+from gradscope.capture.torchapi.internals import AccumulateGrad, AutogradNode
+from gradscope.capture.torchapi.walk import walk
 from gradscope.record.facts import Cut, CutKind
 
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
-
-MOST_MARKS = 4096
+MOST_CUTS = 4096
 SOURCE_SEARCHES = (1, 2, 16, 256)  # the occurrences at which the graph behind a cut is walked
 SOURCE_SEARCH_NODES = 20_000
 MOST_PICTURES, PICTURE_NODES = 12, 200
 
 
 class Cuts:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._marks = session.record.cuts
+    def __init__(self, context: Context, clock: Clock, leaves: Leaves, snapshots: Snapshots, archive: Archive) -> None:
+        self._cuts = context.record.cuts
+        self._gaps = context.gaps
+        self._thread = context.thread
+        self._clock = clock
+        self._leaves = leaves
+        self._snapshots = snapshots
+        self._archive = archive
         self._ids: dict[tuple[str, int], int] = {}
         self._pictures = 0
-        self.computed = 0  # the marks of cuts that took a computed value, and not a leaf's or a gradient's
-        self._kin: dict[int, set[int]] = {}  # by mark: when the values that it last cut were made
-
-    def occur(self, kind: CutKind, op: str, site: CallSite) -> int:
-        """The id of a mark that has just happened; -1 when there is no room for it."""
-        index = self._ids.get((kind, site.id))
-        if index is None:
-            if len(self._marks) >= MOST_MARKS:
-                self._session.limit(
-                    "cuts", f"history was dropped at more than {MOST_MARKS:,} places: later ones are not followed"
-                )
-                return -1
-            index = self._ids[kind, site.id] = len(self._marks)
-            self._marks.append(Cut(kind, op, site.id))
-        mark, clock = self._marks[index], self._session.clock
-        mark.order, mark.iteration = clock.order, clock.iteration
-        mark.count += 1
-        return index
+        self._detached_orders: dict[int, set[int]] = {}  # by cut: when the values that it last took were made
+        self.computed = 0  # the cuts that took a computed value, and not a leaf's or a gradient's
 
     def cut(self, kind: CutKind, op: str, site: CallSite, tensors: list[Tensor]) -> int:
-        """Note that values were taken from these tensors without their history, and give the mark's bit."""
-        index = self.occur(kind, op, site)
-        if index < 0:
+        """Note that values were taken from these tensors without their `grad_fn`, and give the cut's bit."""
+        index = self._occur(kind, op, site)
+        if index is None:
             return 0
-        mark = self._marks[index]
-        if mark.count == 1:
-            mark.evaluating = is_evaluating()
+        cut = self._cuts[index]
+        if cut.count == 1:
+            cut.evaluating = is_evaluating()
         for tensor in tensors:
-            self._add_source(index, tensor)
+            self._add_source(index, site, tensor)
         if kind in ("grad-mode", "sample"):
-            switch = self._session.thread.switch
-            mark.switch = switch.id if switch else None
+            switch = self._thread.grad_mode_switch
+            cut.switch = switch.id if switch else None
         return 1 << index
 
-    def go_on(self, head: int, op: str, site: CallSite, weights: list[Tensor]) -> int:
-        """With grad mode off, a further layer joins a value that is already cut. A deep model must not use up marks."""
-        has_room = len(self._marks) < MOST_MARKS // 2 or ("grad-mode", site.id) in self._ids
-        index = self.occur("grad-mode", op, site) if has_room else head
+    def extend(self, head: int, op: str, site: CallSite, weights: list[Tensor]) -> int:
+        """Note that, with grad mode off, a further layer joins a value that the cut `head` has made."""
+        index: int | None = head  # a deep model must not use up the cuts
+        if len(self._cuts) < MOST_CUTS // 2 or ("grad-mode", site.id) in self._ids:
+            index = self._occur("grad-mode", op, site)
+        assert index is not None
         if index != head:
-            self._marks[index].head = head
+            self._cuts[index].head = head
         for weight in weights:
-            self._add_source(index, weight)
+            self._add_source(index, site, weight)
         return 1 << index
-
-    def _add_source(self, index: int, tensor: Tensor) -> None:
-        mark, leaves = self._marks[index], self._session.leaves
-        node = internals.history_of(tensor)
-        if node is None:
-            base = internals.base_of(tensor)
-            mark.sources.add(leaves.of(tensor if base is None else base).id)
-            return
-        mark.from_history = True
-        self.computed |= (mark.kind != "gradient") << index
-        if mark.kind in ("detach", "data"):
-            difference = node.name().startswith("Sub")
-            kin = [node, *(child for child, _ in node.next_functions if difference)]
-            self._kin[index] = {stamp.order for stamp in map(stamp_of, kin) if stamp}
-        if mark.graph is None and self._pictures < MOST_PICTURES and self._session.sites.stacks[mark.stack].frames:
-            self._pictures += 1
-            graph = graph_of(self._session, walk([node], PICTURE_NODES), [node], PICTURE_NODES)
-            mark.graph = self._session.archive.keep(graph)
-        if mark.count in SOURCE_SEARCHES:
-            mark.sources.update(leaves.of(leaf).id for leaf in leaves_under(node, SOURCE_SEARCH_NODES))
 
     def escape(self, op: str, site: CallSite, tensor: Tensor, carried: int) -> None:
-        """A value left torch, as a Python number or a NumPy array."""
+        """Note that a value left torch, as a Python number or a NumPy array."""
         if tensor.requires_grad:
             self.cut("escape", op, site, [tensor])
-        elif (index := self.occur("escape", op, site)) >= 0 and self._marks[index].count in SOURCE_SEARCHES:
-            self._marks[index].after.update(bits(carried))
+            return
+        index = self._occur("escape", op, site)
+        if index is not None and self._cuts[index].count in SOURCE_SEARCHES:
+            self._cuts[index].after.update(cut_ids(carried))
 
-    def note_sum(self, marks: int, orders: set[int]) -> None:
-        """Constants with these marks were added to the values made at `orders`."""
-        for index in bits(marks):
-            if not orders.isdisjoint(self._kin.get(index, ())):
-                self._marks[index].straight_through = True
+    def nonfinite_constant(self, op: str, site: CallSite) -> int:
+        """Note that an operation made NaN or inf out of finite constants, and give a bit to follow them by."""
+        index = self._occur("nonfinite", op, site)
+        return 0 if index is None else 1 << index
+
+    def gradient(self, op: str, site: CallSite, reached: list[tuple[Leaf, Tensor]]) -> int:
+        """Note that a backward call made gradients with no graph of their own, and give the cut's bit."""
+        index = self._occur("gradient", op, site)
+        if index is None:
+            return 0
+        cut = self._cuts[index]
+        cut.from_history = True
+        if cut.count <= 2:
+            cut.sources.update(leaf.id for leaf, _ in reached)
+        return 1 << index
+
+    def note_sum(self, cut_bits: int, orders: set[int]) -> None:
+        """Note that constants from these cuts were added to the values made at `orders`."""
+        for index in cut_ids(cut_bits):
+            if not orders.isdisjoint(self._detached_orders.get(index, ())):
+                self._cuts[index].straight_through = True
+
+    def note_unfrozen(self, cut_bits: int, leaf: Leaf) -> None:
+        for index in cut_ids(cut_bits):
+            self._cuts[index].sources.discard(leaf.id)
+
+    def leaves_behind(self, node: AutogradNode) -> list[int]:
+        """The ids of the leaves that a node's result was computed from."""
+        nodes = walk([node], SOURCE_SEARCH_NODES)
+        if len(nodes) >= SOURCE_SEARCH_NODES:
+            self._gaps.note("cut-sources")
+        return [self._leaves.of(node.variable).id for node in nodes if type(node) is AccumulateGrad]
+
+    def _occur(self, kind: CutKind, op: str, site: CallSite) -> int | None:
+        """Count a cut that has just happened, and give its id; None when there is no room for it."""
+        index = self._ids.get((kind, site.id))
+        if index is None:
+            if len(self._cuts) >= MOST_CUTS:
+                message = f"the graph was cut at more than {MOST_CUTS:,} places: later ones are not followed"
+                self._gaps.note("cuts", message)
+                return None
+            index = self._ids[kind, site.id] = len(self._cuts)
+            self._cuts.append(Cut(kind, op, site.id))
+        cut = self._cuts[index]
+        cut.order, cut.iteration = self._clock.order, self._clock.iteration
+        cut.count += 1
+        return index
+
+    def _add_source(self, index: int, site: CallSite, tensor: Tensor) -> None:
+        cut = self._cuts[index]
+        node = internals.grad_fn_of(tensor)
+        if node is None:
+            base = internals.base_of(tensor)
+            cut.sources.add(self._leaves.of(tensor if base is None else base).id)
+            return
+        cut.from_history = True
+        self.computed |= 1 << index
+        if cut.kind in ("detach", "data"):
+            detached = [node]
+            if node.name().startswith("Sub"):  # as in `x + (q - x).detach()`
+                detached += [child for child, _ in node.next_functions]
+            self._detached_orders[index] = {stamp.order for stamp in map(stamp_of, detached) if stamp}
+        if cut.graph is None and site.stack.frames:
+            self._draw(cut, node)
+        if cut.count in SOURCE_SEARCHES:
+            cut.sources.update(self.leaves_behind(node))
+
+    def _draw(self, cut: Cut, node: AutogradNode) -> None:
+        if self._pictures < MOST_PICTURES:
+            self._pictures += 1
+            graph = self._snapshots.graph_of(walk([node], PICTURE_NODES), [node], PICTURE_NODES)
+            cut.graph = self._archive.keep(graph)
+        elif cut.count == 1:
+            self._gaps.note("graphs")

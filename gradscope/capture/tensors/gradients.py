@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from gradscope.capture.leaves.registry import Leaf
-from gradscope.capture.leaves.values import Value
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
+from gradscope.capture.leaves.histories import Histories
+from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.state import Leaf, Value
+from gradscope.capture.leaves.values import Values
 from gradscope.capture.stacks.sites import CallSite
-from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi import internals, readback
+from gradscope.capture.torchapi.guard import suspended
 from gradscope.record.facts import KeptGradient
-
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
 
 MOST_KEPT = 200
 _ZEROING = ("zero_", "_foreach_zero_")
@@ -25,45 +26,82 @@ _MAY_ZERO = ("fill_", "mul_", "__setitem__", "__imul__")
 
 
 class Gradients:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._histories = session.histories
+    def __init__(self, context: Context, clock: Clock, values: Values, leaves: Leaves, histories: Histories) -> None:
+        self._record = context.record
+        self._gaps = context.gaps
+        self._clock = clock
+        self._values = values
+        self._leaves = leaves
+        self._histories = histories
         self._kept: dict[object, KeptGradient] = {}
         self._last_use: dict[object, tuple[int, int]] = {}
+        self._cut_bit = 0  # of the latest backward call, if that built no graph of its own
         self.pending: set[Leaf] = set()  # filled by backward since the last step
         self.last_update = 0  # when any weight was last written to
-        self.have_history = False  # some `.grad` is itself part of a graph
-        self.mark = 0  # of the latest backward call that built no graph of its own
-
-    def forget(self, leaf: Leaf) -> None:
-        """The `.grad` tensor is gone, by a way that was not seen."""
-        self._histories.end([leaf], None, self._session.sites.unknown)
-        self._release([leaf])
+        self.have_grad_fn = False  # some `.grad` is itself part of a graph
 
     def note_absence(self, leaf: Leaf) -> None:
+        """Note that a leaf has no `.grad`, which may have been removed unseen."""
         if leaf.history.filled or leaf.zeroed:
-            self.forget(leaf)
+            self._histories.forget(leaf)
 
-    def after_backward(self, leaves: Collection[Leaf], site: CallSite) -> None:
-        for leaf in leaves:
+    def after_backward(self, filled: Collection[Leaf], site: CallSite, cut_bit: int) -> None:
+        self._cut_bit = cut_bit
+        for leaf in filled:
             if leaf.history.filled or leaf.zeroed:
                 self._overwrite(leaf, site)
                 leaf.zeroed = False
             leaf.facts.gradients += 1
-        self._histories.note_all(leaves, "backward", site)
-        self.pending.update(leaves)
+        self._histories.note_all(filled, "backward", site)
+        self._histories.note_in_timeline("backward", site)
+        self.pending.update(filled)
+
+    def note_step(self, optimizer: int, site: CallSite, members: list[Leaf], with_gradient: list[Leaf]) -> bool:
+        """Note a step that is about to run. Returns whether it has a gradient that was filled since its clearing."""
+        for leaf in with_gradient:
+            if not (leaf.history.filled or leaf.zeroed):  # filled where we do not see, as FSDP does
+                leaf.facts.gradients += 1
+                self._histories.note_unplaced(leaf, "assign")
+        fresh = [leaf for leaf in with_gradient if leaf.history.filled]
+        self._histories.note_all(fresh, "step", site, optimizer)
+        if fresh and (others := self.pending.difference(members)):
+            self._histories.note_all([leaf for leaf in others if leaf.facts.optimizers], "other-step", site, optimizer)
+        self.pending.clear()
+        self._histories.note_in_timeline("step", site, optimizer)
+        return bool(fresh)
+
+    def note_closure_returned(self, optimizer: int, site: CallSite) -> None:
+        """Note that a step reads what its closure computed. It may call that many times, as LBFGS does."""
+        filled = [leaf for leaf in list(self.pending) if optimizer in leaf.facts.optimizers]
+        self._histories.note_all(filled, "read", site)
+
+    def note_stepped(self, leaves: list[Leaf]) -> None:
+        order = self.last_update = self._clock.order
+        for leaf in leaves:
+            leaf.updated = order
+
+    def note_update(self, leaf: Leaf, site: CallSite) -> None:
+        """Note a write to a weight outside any optimizer."""
+        leaf.updated = self.last_update = self._clock.order
+        if "loading" in site.stack.within:
+            leaf.facts.loaded = True
+        if leaf.facts.used is not None or leaf.facts.gradients or self._record.calls:
+            leaf.facts.updated = site.id
+            if leaf.history.filled:
+                self._histories.note(leaf, "update", site)
 
     def note_fetch(self, tensor: Tensor, gradient: Tensor, site: CallSite | None) -> None:
-        owner = self._session.values.get(tensor)
+        """Note that `tensor.grad` was evaluated. With no site, it was by one of torch's own loops."""
+        owner = self._values.get(tensor)
         if owner is None or (leaf := owner.leaf) is None:
             return
-        value = self._session.values.of(gradient)
+        value = self._values.ensure(gradient)
         value.gradient_of, value.grad_tensor_serial, value.overwrite_count = leaf, leaf.grad_tensor_serial, None
         if site is not None:
-            value.cuts = self.mark
-            self.have_history |= gradient.requires_grad
-            leaf.takes[site.id] = leaf.takes.get(site.id, 0) + 1
-            leaf.retaken.add(site.id)
+            value.cut_bits = self._cut_bit
+            self.have_grad_fn |= gradient.requires_grad
+            leaf.fetches[site.id] = leaf.fetches.get(site.id, 0) + 1
+            leaf.refetched.add(site.id)
             if leaf.history.filled:
                 self._histories.note(leaf, "fetch", site)
 
@@ -73,32 +111,30 @@ class Gradients:
         alias.grad_tensor_serial = source.grad_tensor_serial
         alias.overwrite_count = leaf.overwrite_count if source.overwrite_count is None else source.overwrite_count
 
-    def note_possible_use(self, tensor: Tensor, site: CallSite, operands: list[Tensor]) -> None:
-        if (value := self._session.values.get(tensor)) and value.gradient_of:
-            self.note_use(value, site, tensor, operands)
-
     def note_use(self, value: Value, site: CallSite, tensor: Tensor, operands: list[Tensor]) -> None:
-        leaf = value.gradient_of
-        if leaf is None or value.grad_tensor_serial != leaf.grad_tensor_serial:
+        """Note that an operation computes with a gradient."""
+        leaf = value.holds_gradient_of()
+        if leaf is None:
             return
         if leaf.history.filled:
             self._histories.note(leaf, "read", site)
-        if leaf.overwritten is not None and site.direct and value.overwrite_count != leaf.overwrite_count:
+        if leaf.overwritten_at is not None and site.direct and value.overwrite_count != leaf.overwrite_count:
             self._note_kept(leaf, value, site, sum(operand is tensor for operand in operands))
 
     def note_write(self, value: Value, site: CallSite, op: str, tensor: Tensor) -> None:
-        leaf = value.gradient_of
-        if leaf is None or value.grad_tensor_serial != leaf.grad_tensor_serial:
+        """Note that an operation has written to a gradient."""
+        leaf = value.holds_gradient_of()
+        if leaf is None:
             return
-        whole = tensor.numel() == math.prod(leaf.facts.shape)
-        if whole and (op in _ZEROING or (op in _MAY_ZERO and site.direct and _is_zero(tensor))):
+        is_whole = tensor.numel() == math.prod(leaf.facts.shape)
+        if is_whole and (op in _ZEROING or (op in _MAY_ZERO and site.direct and _is_zero(tensor))):
             if value.overwrite_count is None:
                 references = sys.getrefcount(tensor)
                 leaf.references = leaf.references[0] or references, references
             self._clear([leaf], site)
             self._overwrite(leaf, site)
             leaf.zeroed = True
-        elif whole and op in _REPLACING:
+        elif is_whole and op in _REPLACING:
             self._overwrite(leaf, site)
             self._assign(leaf, site)
         else:
@@ -107,56 +143,42 @@ class Gradients:
                     self._assign(sharer, site)
                 self._histories.note(sharer, "modify", site)
 
-    def note_assignment(self, tensor: Tensor, gradient: Tensor | None, site: CallSite, unchanged: bool) -> None:
-        session = self._session
-        owner = session.values.of(tensor)
-        if gradient is None:
-            if owner.leaf:
-                self.note_dropped([owner.leaf], site)
-            return
-        leaf = session.leaves.of(tensor)
-        if unchanged and (not leaf.sharers or any(event.kind == "modify" for event in leaf.history.events[-1:])):
+    def note_assignment(self, tensor: Tensor, gradient: Tensor, site: CallSite, unchanged: bool) -> None:
+        """Note `tensor.grad = gradient`. `unchanged` says that this was its `.grad` already."""
+        owner = self._values.ensure(tensor)
+        leaf = self._leaves.of(tensor)
+        was_modified = bool(leaf.history.events) and leaf.history.events[-1].kind == "modify"
+        if unchanged and (was_modified or not leaf.sharers):
             return  # the second half of `p.grad += x`
         if owner.weight_of and not tensor.requires_grad:
             leaf.facts.alias_of = owner.weight_of.id
-        value = session.values.of(gradient)
-        donor = (
-            value.gradient_of
-            if value.gradient_of and value.grad_tensor_serial == value.gradient_of.grad_tensor_serial
-            else None
-        )
+        value = self._values.ensure(gradient)
+        donor = value.holds_gradient_of()
         if not unchanged:
-            self._release([leaf])
-        for giver in {donor, *leaf.sharers} - {None, leaf}:
-            assert giver is not None
-            self._histories.note(giver, "read", site)
-            leaf.sharers = giver.sharers = giver.sharers | {giver, leaf}
-            for sharer in leaf.sharers:
-                sharer.sharers = leaf.sharers
+            leaf.release_gradient()
+        for other in {donor, *leaf.sharers}:
+            if other is not None and other is not leaf:
+                self._share(leaf, other, site)
         if donor is None:
             value.gradient_of, value.grad_tensor_serial, value.overwrite_count = leaf, leaf.grad_tensor_serial, None
             leaf.facts.exposed |= internals.base_of(gradient) is not None
-        self.have_history |= gradient.requires_grad
+        self.have_grad_fn |= gradient.requires_grad
         self._assign(leaf, site)
-        session.leaves.name_new()
-        session.leaves.watch_movement(leaf, tensor)
 
-    def note_dropped(self, leaves: list[Leaf], site: CallSite) -> None:
+    def note_set_to_none(self, tensors: list[Tensor], site: CallSite) -> None:
+        leaves = [value.leaf for value in map(self._values.get, tensors) if value and value.leaf]
         self._clear(leaves, site)
-        self._release(leaves)
+        for leaf in leaves:
+            leaf.release_gradient()
 
-    def note_update(self, leaf: Leaf, site: CallSite) -> None:
-        leaf.updated = self.last_update = self._session.clock.order
-        if "loading" in site.stack.within:
-            leaf.facts.loaded = True
-        if leaf.facts.used is not None or leaf.facts.gradients or self._session.record.calls:
-            leaf.facts.updated = site.id
-            if leaf.history.filled:
-                self._histories.note(leaf, "update", site)
-            self._session.finiteness.note_updates([leaf])
+    def _share(self, leaf: Leaf, donor: Leaf, site: CallSite) -> None:
+        self._histories.note(donor, "read", site)
+        sharers = donor.sharers | {donor, leaf}
+        for sharer in sharers:
+            sharer.sharers = sharers
 
     def _assign(self, leaf: Leaf, site: CallSite) -> None:
-        self._histories.end([leaf], None, site)
+        self._histories.end([leaf])
         self._histories.note(leaf, "assign", site)
         leaf.facts.gradients += 1
         leaf.zeroed = False
@@ -164,52 +186,44 @@ class Gradients:
     def _clear(self, leaves: list[Leaf], site: CallSite) -> None:
         if any(leaf.history.filled for leaf in leaves):
             self._histories.note_in_timeline("clear", site)
-        self._histories.end(leaves, "clear", site)
+        self._histories.end(leaves, cleared_at=site)
         self.pending.difference_update(leaves)
 
     def _overwrite(self, leaf: Leaf, site: CallSite) -> None:
         leaf.overwrite_count += 1
-        leaf.overwritten = site if leaf.takes else None
-        leaf.retaken = set()
+        leaf.overwritten_at = site if leaf.fetches else None
+        leaf.refetched = set()
         for sharer in leaf.sharers - {leaf}:
             self._histories.note(sharer, "overwritten", site)
 
-    def _release(self, leaves: list[Leaf]) -> None:
-        for leaf in leaves:
-            leaf.grad_tensor_serial += 1
-            leaf.zeroed = False
-            if leaf.takes or leaf.sharers:
-                leaf.sharers.discard(leaf)
-                leaf.sharers, leaf.takes, leaf.retaken = set(), {}, set()
-                leaf.overwritten, leaf.references = None, (0, 0)
-
     def _note_kept(self, leaf: Leaf, value: Value, site: CallSite, times: int) -> None:
-        assert leaf.overwritten is not None
-        alias = value.site if value.overwrite_count is not None else None
-        retaken = () if alias else tuple(sorted(leaf.retaken))
-        key = site.id, alias, retaken
+        """Note the use of a `.grad` tensor that was overwritten after the script had fetched it."""
+        assert leaf.overwritten_at is not None
+        alias = None if value.overwrite_count is None else value.site
+        refetched = () if alias else tuple(sorted(leaf.refetched))
+        key = site.id, alias, refetched
         kept = self._kept.get(key)
         if kept is None:
             if len(self._kept) >= MOST_KEPT:
+                self._gaps.note("kept-gradients")
                 return
-            iteration = self._session.clock.iteration
-            kept = self._kept[key] = KeptGradient(leaf.id, leaf.overwritten.id, site.id, iteration, retaken, times)
+            kept = KeptGradient(leaf.id, leaf.overwritten_at.id, site.id, self._clock.iteration, refetched, times)
             kept.alias = alias.id if alias else None
-            self._session.record.kept_gradients.append(kept)
-        if kept.parameter == leaf.id:
-            kept.count += 1
-            kept.takes = dict(leaf.takes)
-            grad_tensor_serial, overwrite_count = self._last_use.get(key, (-1, -1))
-            kept.generations = (
-                1
-                if grad_tensor_serial != leaf.grad_tensor_serial
-                else kept.generations + (overwrite_count != leaf.overwrite_count)
-            )
-            self._last_use[key] = leaf.grad_tensor_serial, leaf.overwrite_count
-            kept.references_grew |= leaf.references[1] >= leaf.references[0] + 2
+            self._kept[key] = kept
+            self._record.kept_gradients.append(kept)
+        if kept.parameter != leaf.id:
+            return
+        kept.count += 1
+        kept.takes = dict(leaf.fetches)
+        serial, overwrite_count = self._last_use.get(key, (-1, -1))
+        if serial != leaf.grad_tensor_serial:
+            kept.generations = 1
+        elif overwrite_count != leaf.overwrite_count:
+            kept.generations += 1
+        self._last_use[key] = leaf.grad_tensor_serial, leaf.overwrite_count
+        kept.references_grew |= leaf.references[1] >= leaf.references[0] + 2
 
 
 def _is_zero(tensor: Tensor) -> bool:
-    with internals.unobserved():
-        values = internals.readable(tensor)
-        return values is not None and not values.any()
+    with suspended():
+        return readback.are_zero([tensor])[0]

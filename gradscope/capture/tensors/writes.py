@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from operator import eq
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
+from gradscope.capture.leaves.state import Leaf
+from gradscope.capture.leaves.values import Values
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi.internals import storage_of, version_of
 from gradscope.record.facts import Write
-
-if TYPE_CHECKING:
-    from gradscope.capture.session import Session
 
 WRITES_PER_STORAGE = 6
 MOST_STORAGES = 8192
 MOST_UNFILED = 256
 
 
-class Logged(NamedTuple):
+class LoggedWrite(NamedTuple):
     order: int
     version: int
     op: str
@@ -29,13 +30,13 @@ class Logged(NamedTuple):
     iteration: int
     optimizer: int | None
     unversioned: bool
-    made: int = 0  # when the target's history was made, if the write replaced it
+    made: int = 0  # when the target's `grad_fn` was made, if the write replaced it
 
     def facts(self) -> Write:
         return Write(self.op, self.site.id, self.iteration, self.optimizer, self.unversioned)
 
 
-class Step(NamedTuple):
+class LoggedStep(NamedTuple):
     """An optimizer's writes to all its parameters, which are told apart only when they are asked for."""
 
     order: int
@@ -44,67 +45,75 @@ class Step(NamedTuple):
     optimizer: int
     versions: dict[int, tuple[int | None, int]]  # by storage: before, where that is known, and after
 
-    def write_to(self, storage: int) -> Logged:
+    def write_to(self, storage: int) -> LoggedWrite:
         before, after = self.versions[storage]
-        return Logged(self.order, after, "step", self.site, self.iteration, self.optimizer, before == after)
+        return LoggedWrite(self.order, after, "step", self.site, self.iteration, self.optimizer, before == after)
 
 
 class Writes:
-    """An address may be reused, but a write that came after a tensor was saved can only have been to that tensor."""
+    """Logs the latest writes by the address of their storage.
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        # `Logged` as plain tuples, which are cheaper to make. They wait with their storages to be filed in bulk.
+    An address may be reused, but a write that came after a tensor was saved can only have been to that tensor.
+    """
+
+    def __init__(self, context: Context, clock: Clock, values: Values) -> None:
+        self._thread = context.thread
+        self._gaps = context.gaps
+        self._clock = clock
+        self._values = values
+        # `LoggedWrite` as plain tuples, which are cheaper to make. They wait with their storages to be filed in bulk.
         self._unfiled: list[tuple[int, Any]] = []
         self._by_storage: dict[int, deque[Any]] = {}
-        self._steps: dict[int, deque[Step]] = {}
+        self._steps: dict[int, deque[LoggedStep]] = {}
         self.last_unversioned = 0
 
-    def by_operation(
-        self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool = False, made: int = 0
-    ) -> None:
-        session, clock = self._session, self._session.clock
-        optimizer = session.thread.stepping
+    def by_operation(self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool, made: int) -> list[Leaf]:
+        """Log an operation's writes, and give the weights that it wrote to outside any optimizer's step."""
+        clock, optimizer = self._clock, self._thread.stepping
+        weights = []
         for target in targets:
-            value = session.values.get(target)
+            value = self._values.get(target)
             hidden = unversioned or (value is not None and value.unversioned)
             write = clock.order, version_of(target), op, site, clock.iteration, optimizer, hidden, made
             self._unfiled.append((storage_of(target), write))
             if hidden:
                 self.last_unversioned = clock.order
-            if value is not None and (leaf := value.leaf or value.weight_of) and optimizer is None:
-                session.gradients.note_update(leaf, site)
+            if value is not None and optimizer is None and (leaf := value.leaf or value.weight_of):
+                weights.append(leaf)
         if len(self._unfiled) > MOST_UNFILED:
             self._file()
+        return weights
 
     def by_step(self, site: CallSite, optimizer: int, targets: list[Tensor], earlier: Sequence[int | None]) -> None:
-        """`earlier` has the targets' versions before the step."""
-        clock = self._session.clock
+        """Log a step's writes. `earlier` has the targets' versions before it."""
+        clock = self._clock
         versions = list(map(version_of, targets))
         if any(map(eq, earlier, versions)):
             self.last_unversioned = clock.order
         by_storage = dict(zip(map(storage_of, targets), zip(earlier, versions, strict=True), strict=True))
         steps = self._steps.setdefault(optimizer, deque(maxlen=WRITES_PER_STORAGE))
-        steps.append(Step(clock.order, site, clock.iteration, optimizer, by_storage))
+        steps.append(LoggedStep(clock.order, site, clock.iteration, optimizer, by_storage))
 
-    def since(self, tensor: Tensor, order: int) -> list[Logged]:
+    def since(self, tensor: Tensor, order: int) -> list[LoggedWrite]:
         storage = storage_of(tensor)
         if not storage:
             return []
         self._file()
-        writes = [write for write in map(Logged._make, self._by_storage.get(storage, ())) if write.order > order]
+        writes = [write for write in map(LoggedWrite._make, self._by_storage.get(storage, ())) if write.order > order]
+        if len(writes) == WRITES_PER_STORAGE:  # earlier ones may have left the log
+            self._gaps.note("write-log")
         writes += [step.write_to(storage) for step in self._steps_since(order) if storage in step.versions]
         return sorted(writes, key=lambda write: write.order)
 
-    def with_version(self, version: int, since: int, near: set[int]) -> Logged | None:
+    def with_version(self, version: int, since: int, near: set[int]) -> LoggedWrite | None:
         """The first write after `since` that left some tensor at this version, preferring tensors made at `near`."""
         self._file()
-        writes = [Logged._make(write) for log in self._by_storage.values() for write in log]
+        writes = [LoggedWrite._make(write) for log in self._by_storage.values() for write in log]
         writes += [step.write_to(storage) for step in self._steps_since(since) for storage in step.versions]
         matches = [write for write in writes if write.version == version and write.order > since]
         return min(matches, key=lambda write: (write.made not in near, bool(write.made), write.order), default=None)
 
-    def _steps_since(self, order: int) -> list[Step]:
+    def _steps_since(self, order: int) -> list[LoggedStep]:
         return [step for steps in self._steps.values() for step in steps if step.order > order]
 
     def _file(self) -> None:
@@ -113,6 +122,7 @@ class Writes:
             log = self._by_storage.get(storage)
             if log is None:
                 if len(self._by_storage) >= MOST_STORAGES:
+                    self._gaps.note("write-log")
                     newest = sorted(self._by_storage.items(), key=lambda item: item[1][-1][0])[MOST_STORAGES // 2 :]
                     self._by_storage = dict(newest)
                 log = self._by_storage[storage] = deque(maxlen=WRITES_PER_STORAGE)

@@ -1,106 +1,145 @@
-"""Every private name of torch that gradscope relies on. Each has a test in tests/capture/test_internals.py."""
+"""The private names of torch that capture relies on, tested in tests/capture/test_internals.py.
+
+One that this torch lacks gets a stand-in and an entry in `MISSING`, so that only what depends on it is lost.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 from collections.abc import Callable
-from types import FrameType
+from functools import reduce
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradscope.record.gaps import GapKind
+
 AutogradNode = Any  # the classes of nodes are made in C++ and share no typed base
+ContextFactory = Callable[[], Any]
 
 STAMP_KEY = "traceback_"
 PARENT_KEY = "parent_"
 ENGINE_SEAM = "_engine_run_backward"
 THREAD_START = "_bootstrap_inner"
 EVAL_FRAME_MODULE, EVAL_FRAME_SWITCH = "torch._dynamo.eval_frame", "_maybe_set_eval_frame"
-OUTPUT_GRAPH_MODULE = "torch._dynamo.output_graph"
+OUTPUT_GRAPH_MODULE, BACKEND_CALL = "torch._dynamo.output_graph", "call_user_compiler"
 GRAD_MODE_SWITCH = "_set_grad_enabled"
 STAMP_MODULE = "torch.fx.traceback"
 COMPILED_NODE = "CompiledFunctionBackward"
 SAVED_HOOKS_PUSH = "_push_saved_tensors_default_hooks"
 COMPILER_MODULE, COMPILED_ORIGINAL = "torch._dynamo", "_orig_mod"
 TENSOR_MODULE, STATE_LOADER, PROFILER_BRACKETS = "torch._tensor", "_load_from_state_dict", "_record_function"
+CHECKPOINT_RECOMPUTATION, STEP_WRAPPER = "recompute_fn", "wrapper"  # inner functions
 _DEVICE_MODULE = "torch.utils._device"
 
-_C: Any = torch._C
-MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
-MODULE_DISPATCH = torch.nn.Module._call_impl.__code__  # between that and `forward`
-AccumulateGrad: Any = _C._functions.AccumulateGrad
-autograd_bindings = _C._autograd
-no_subclass_dispatch: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
-is_jit_tracing: Callable[[], bool] = _C._is_tracing
-running_node: Callable[[], AutogradNode | None] = _C._current_autograd_node
-nodes_made_in_thread: Callable[[], int] = _C._autograd._get_sequence_nr
-count_modes: Callable[[], int] = _C._len_torch_function_stack
-mode_at: Callable[[int], Any] = _C._get_function_stack_at
-push_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
-pop_mode: Callable[[], Any] = _C._pop_torch_function_stack
-SAVED_DATA_IS_VISIBLE = hasattr(_C._autograd.SavedTensor, "data")
+MISSING: list[tuple[GapKind, str]] = []
+"""What is lost because this torch lacks a name."""
 
+
+def _private(path: str, stand_in: Any, loss: str, gap: GapKind = "torch-feature") -> Any:
+    """Look up `torch.<path>`, or note the loss and give the stand-in."""
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        MISSING.append((gap, f"this torch has no `torch.{path.removesuffix('.__code__')}`, so {loss}"))
+        return stand_in
+
+
+def _nothing(*_arguments: object) -> None:
+    return None
+
+
+def _mode_stack_function(name: str) -> Any:
+    return _private(f"_C.{name}", _nothing, "single operations are not seen", "operations")
+
+
+_NO_CODE = _nothing.__code__.replace()  # no frame ever runs it
+_NO_MODULES = "operations are not placed in their modules"
+_NO_TRANSFORMS = "torch.func transforms are not recognised"
+_SEEN_BY_MODES = "a script's own modes may see gradscope's operations"
+
+MODULE_CALL: CodeType = _private("nn.Module._wrapped_call_impl.__code__", _NO_CODE, _NO_MODULES)
+MODULE_DISPATCH: CodeType = _private("nn.Module._call_impl.__code__", _NO_CODE, "tracing is slower")
+AccumulateGrad: Any = _private(
+    "_C._functions.AccumulateGrad", type("Missing", (), {}), "gradients are not followed", "backward-calls"
+)
+autograd_bindings: Any = _private("_C._autograd", None, "saved tensors are not read")
+SAVED_DATA_IS_VISIBLE = hasattr(getattr(autograd_bindings, "SavedTensor", None), "data")
+
+no_function_modes: ContextFactory = _private("_C.DisableTorchFunction", contextlib.nullcontext, _SEEN_BY_MODES)
+no_dispatch_modes: ContextFactory = _private("_C._DisableTorchDispatch", contextlib.nullcontext, _SEEN_BY_MODES)
+no_subclass_dispatch: ContextFactory = _private(
+    "_C.DisableTorchFunctionSubclass", contextlib.nullcontext, "tensor subclasses may see gradscope's operations"
+)
+is_jit_tracing: Callable[[], bool] = _private("_C._is_tracing", _nothing, "torch.jit.trace is not recognised")
+running_node: Callable[[], AutogradNode | None] = _private(
+    "_C._current_autograd_node", _nothing, "a reentrant checkpoint's backward call is taken for the script's own"
+)
+nodes_made_in_thread: Callable[[], int] = _private(
+    "_C._autograd._get_sequence_nr", lambda: 0, "nodes made under create_graph=True are not counted"
+)
+foreach_norm: Callable[[list[Tensor]], list[Tensor]] = _private(
+    "_foreach_norm", lambda tensors: [tensor.norm() for tensor in tensors], "tracing is slower"
+)
+_storage_address = _private("_C._storage_address", lambda _: 0, "writes in place are not followed", "write-log")
+_tracing_context = _private("_guards.TracingContext.try_get", _nothing, "torch.compile may see gradscope's hooks")
+_running_transform = _private("_C._functorch.peek_interpreter_stack", _nothing, _NO_TRANSFORMS)
+_is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor", _nothing, _NO_TRANSFORMS)
+_is_legacy_batched = _private("_C._functorch.is_legacy_batchedtensor", _nothing, _NO_TRANSFORMS)
+_fix_weakref = _private("Tensor._fix_weakref", _nothing, "a weakly held tensor may lose its attributes")
+
+count_modes: Callable[[], int] = _mode_stack_function("_len_torch_function_stack")
+mode_at: Callable[[int], Any] = _mode_stack_function("_get_function_stack_at")
+push_mode: Callable[[Any], None] = _mode_stack_function("_push_on_torch_function_stack")
+pop_mode: Callable[[], Any] = _mode_stack_function("_pop_torch_function_stack")
+HAS_MODE_STACK = not any(gap == "operations" for gap, _ in MISSING)
+
+_module_dict = vars(torch.nn.Module)["__dict__"].__get__
 _slots_by_kind: dict[type, tuple[str, ...]] = {}
 
 
-class unobserved:
-    """Hides our own tensor operations from every mode, the script's too."""
-
-    __slots__ = ("_functions", "_operators")
-
-    def __enter__(self) -> None:
-        self._functions, self._operators = _C.DisableTorchFunction(), _C._DisableTorchDispatch()
-        self._functions.__enter__()
-        self._operators.__enter__()
-
-    def __exit__(self, *details: object) -> None:
-        self._operators.__exit__(*details)
-        self._functions.__exit__(*details)
-
-
 def is_compiling() -> bool:
-    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+    return torch.compiler.is_compiling() or _tracing_context() is not None
 
 
 def calls_compiled_graph(frame: FrameType) -> bool:
-    """Dynamo rewrites a function to call its graph, and places that call on the function's first line."""
+    """Whether this is the call of its graph that Dynamo puts on the first line of a function."""
     code = frame.f_code
     return frame.f_lineno == code.co_firstlineno and any(name.startswith("__compiled_fn") for name in code.co_names)
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform is running, under which values cannot be read."""
-    return _C._functorch.peek_interpreter_stack() is not None
+    return _running_transform() is not None
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether a tensor is a wrapper that `vmap` or another transform made."""
+    return bool(_is_wrapped(tensor) or _is_legacy_batched(tensor))
 
 
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter)
 
 
-def readable(tensor: Tensor) -> Tensor | None:
-    """The dense values that this process holds of a tensor, without history; None when there are none to read."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    if not is_plain(tensor) or tensor.is_meta or tensor.is_nested:
-        return None
-    if _C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor):
-        return None
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() < 2:
-        return None
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
-    if tensor.is_sparse:
-        return tensor._values()
-    if tensor.layout is not torch.strided or not storage_size(tensor):  # FSDP frees storage under live tensors
-        return None
-    return tensor.detach() if tensor.requires_grad else tensor
+def local_shard(tensor: Tensor) -> Tensor:
+    """The part of a DTensor that this process holds, or else the tensor itself."""
+    if is_plain(tensor) or not type(tensor).__module__.startswith("torch.distributed"):
+        return tensor
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values()
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Identifies the memory that a tensor shares with its aliases; 0 when it has none."""
+    """Identify the memory that a tensor shares with its aliases; 0 when it has none."""
     try:
-        return int(_C._storage_address(tensor))
+        return int(_storage_address(tensor))
     except (RuntimeError, NotImplementedError):
         return 0
 
@@ -123,15 +162,17 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def history_of(tensor: Tensor) -> AutogradNode | None:
+def grad_fn_of(tensor: Tensor) -> AutogradNode | None:
     """A tensor's node, read without the side effect that `.grad_fn` has on a view of changed memory."""
     base = tensor._base
-    return tensor.grad_fn if base is None or not version_of(tensor) else base.grad_fn
+    if base is None or not version_of(tensor):
+        return tensor.grad_fn
+    return base.grad_fn
 
 
-def own(tensor: Tensor) -> Tensor:
+def revive(tensor: Tensor) -> Tensor:
     """Make a tensor that came out of a weak reference safe to hold."""
-    tensor._fix_weakref()  # type: ignore[attr-defined]
+    _fix_weakref(tensor)
     return tensor
 
 
@@ -157,10 +198,11 @@ def saved_tensors(node: AutogradNode, hooks_used: bool) -> list[tuple[str, Tenso
     for slot in saved_slots(node):
         try:
             if SAVED_DATA_IS_VISIBLE:
-                raw = getattr(node, f"_raw_saved_{slot}")
-                held = [one.data for one in _each(raw) if one is not None and one.unpack_hook is None]
+                held = [saved.data for saved in _raw_saved(node, slot) if saved.unpack_hook is None]
+            elif hooks_used:
+                held = []
             else:
-                held = [] if hooks_used else _each(_unpacked(node, slot))
+                held = _as_list(unpack(node, slot))
         except RuntimeError:
             continue
         found += [(slot, tensor) for tensor in held if isinstance(tensor, Tensor)]
@@ -172,45 +214,37 @@ def refused_slots(node: AutogradNode, hooks_used: bool) -> list[str]:
     refused = []
     for slot in saved_slots(node):
         try:
-            raw = _each(getattr(node, f"_raw_saved_{slot}"))
-            if not (any(one and one.unpack_hook for one in raw) if SAVED_DATA_IS_VISIBLE else hooks_used):
-                _unpacked(node, slot)
+            raw = _raw_saved(node, slot)
+            is_hooked = any(saved.unpack_hook for saved in raw) if SAVED_DATA_IS_VISIBLE else hooks_used
+            if not is_hooked:
+                unpack(node, slot)
         except RuntimeError:
             refused.append(slot)
     return refused
 
 
-def _unpacked(node: AutogradNode, slot: str) -> Any:
+def _raw_saved(node: AutogradNode, slot: str) -> list[Any]:
+    return [saved for saved in _as_list(getattr(node, f"_raw_saved_{slot}")) if saved is not None]
+
+
+def unpack(node: AutogradNode, slot: str) -> Any:
     return node.saved_tensors if custom_function(node) else getattr(node, f"_saved_{slot}")
 
 
-def _each(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, tuple) else [value]
 
 
 def saved_number(node: AutogradNode, name: str) -> Any:
     """A plain argument that a node kept, such as an exponent; None when that slot holds a tensor or is absent."""
-    return None if name in saved_slots(node) else getattr(node, f"_saved_{name}", None)
+    if name in saved_slots(node):
+        return None
+    return getattr(node, f"_saved_{name}", None)
 
 
 def custom_function(node: AutogradNode) -> Any:
     """The `autograd.Function` class behind a node, if any."""
     return getattr(type(node), "_forward_cls", None)
-
-
-def norms(tensors: list[Tensor]) -> list[float]:
-    """Off the CPU, one read serves each device and type, however many tensors there are."""
-    if tensors and all(tensor.is_cpu for tensor in tensors):
-        return [norm.item() for norm in torch._foreach_norm(tensors)]
-    results = [0.0] * len(tensors)
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        groups.setdefault((tensor.device, tensor.dtype), []).append(index)
-    for indices in groups.values():
-        values = torch.stack(torch._foreach_norm([tensors[index] for index in indices])).tolist()
-        for index, value in zip(indices, values, strict=True):
-            results[index] = value
-    return results
 
 
 def function_modes() -> list[Any]:
@@ -225,7 +259,7 @@ def set_function_modes(modes: list[Any]) -> None:
 
 
 def is_device_mode(mode: object) -> bool:
-    """torch insists that the mode behind `set_default_device` is the lowest."""
+    """Whether this is the mode behind `set_default_device`, which torch insists is the lowest."""
     module = sys.modules.get(_DEVICE_MODULE)
     return module is not None and isinstance(mode, module.DeviceContext)
 
@@ -236,13 +270,20 @@ def runs_device_mode(frame: FrameType) -> bool:
 
 def distributed_rank() -> int | None:
     distributed = torch.distributed
-    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank()
+    return None
 
 
 def members(module: torch.nn.Module) -> dict[str, Any]:
     """A module's children, parameters and buffers, read without running its code."""
-    state = module.__dict__
+    state = _module_dict(module)
     return {**state.get("_modules", {}), **state.get("_parameters", {}), **state.get("_buffers", {})}
+
+
+def is_training(module: torch.nn.Module) -> bool:
+    """A module's `training` flag, read without running its code."""
+    return bool(_module_dict(module).get("training", True))
 
 
 def script_as(replacement: Callable[..., Any], original: Callable[..., Any]) -> None:

@@ -1,0 +1,32 @@
+"""Hides gradscope's own torch work from the function modes, the stamps and the other hooks."""
+
+from __future__ import annotations
+
+import threading
+
+from gradscope.capture.torchapi.internals import no_dispatch_modes, no_function_modes
+
+
+class _Suspension(threading.local):
+    depth = 0
+
+
+suspension = _Suspension()
+"""While `depth` is not zero, every hook passes its call on and records nothing."""
+
+
+class suspended:
+    """Within this block nothing is observed, by gradscope or by the script's own modes."""
+
+    __slots__ = ("_dispatch_modes", "_function_modes")
+
+    def __enter__(self) -> None:
+        self._function_modes, self._dispatch_modes = no_function_modes(), no_dispatch_modes()
+        self._function_modes.__enter__()
+        self._dispatch_modes.__enter__()
+        suspension.depth += 1
+
+    def __exit__(self, *details: object) -> None:
+        suspension.depth -= 1
+        self._dispatch_modes.__exit__(*details)
+        self._function_modes.__exit__(*details)
