@@ -26,6 +26,8 @@ class FailureKind(enum.Enum):
     DDP_UNFINISHED = r"finished reduction"
     DOES_NOT_REQUIRE_GRAD = r"(?:does not|doesn't) require grad|has requires_grad=False"
     ONCE_DIFFERENTIABLE = r"marked with @once_differentiable"
+    GRADIENT_SHAPE = r"returned an invalid gradient at index \d+ - got \["
+    HOOK_RESULT = r"hook '(?P<detail>.*?)' has changed the (?:size|type) of value"
     NO_SECOND_DERIVATIVE = r"(?P<detail>\w+)_backward'? is not implemented"
     NO_DERIVATIVE = r"derivative for .* is not implemented"
     NONE_USED = r"NoneType"
@@ -44,7 +46,7 @@ def classify(failure: HasMessage | str) -> FailureKind:
 
 
 def detail(failure: HasMessage | str) -> str:
-    """What the pattern of its kind picks out of the message: a version, or the name of an operation."""
+    """What the pattern of its kind picks out of the message: a version, or the name of an operation or a hook."""
     return _match(failure)[1].groupdict().get("detail") or ""
 
 

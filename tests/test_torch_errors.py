@@ -55,6 +55,8 @@ PROGRAMS = [
         "_cdist",
     ),
     ("NO_DERIVATIVE", "torch.igamma(x, x).sum().backward()", ""),
+    ("GRADIENT_SHAPE", "old = x.exp(); x.data = torch.ones(3); x.exp().sum().backward()", ""),
+    ("HOOK_RESULT", "x.register_hook(lambda g: g.sum()); x.sum().backward()", "<lambda>"),
     ("NONE_USED", "x.grad.norm()", ""),
     ("ABOUT_AUTOGRAD", "(x * 2).requires_grad = False", ""),
     ("OTHER", "x + torch.ones(3)", ""),

@@ -54,6 +54,15 @@ def border(graph: Graph, inside: set[int]) -> list[tuple[int, int]]:
     return sorted(edges, key=lambda edge: graph.nodes[edge[0]].order)
 
 
+def entry_towards(graph: Graph, edges: list[tuple[int, int]], node: int) -> tuple[int | None, int]:
+    """The first of a border's edges that leads to a node. Where a root lies inside the border, there is no consumer."""
+    on_the_way = downstream(graph, [node])
+    for consumer, producer in edges:
+        if producer in on_the_way:
+            return consumer, producer
+    return None, next(root for root in graph.roots if root in on_the_way)
+
+
 def _closure(starts: Iterable[int], onward: Callable[[int], Iterable[int]], through: Callable[[int], bool]) -> set[int]:
     found = set(starts)
     pending = list(found)

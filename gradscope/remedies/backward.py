@@ -15,7 +15,8 @@ class DetachShared(Remedy):
 
     @property
     def help(self) -> str:
-        return f"use `{self.name or 'x'}.detach()` here: this loss is not meant to train {self.untrained}"
+        change = f"use `{self.name}.detach()`" if self.name else "detach the shared tensor"
+        return f"{change} here: this loss is not meant to train {self.untrained}"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class RetainFirst(Remedy):
     def help(self) -> str:
         if self.same_line:
             return "pass retain_graph=True, since this line runs over the same graph again"
-        return "pass retain_graph=True to the first call only; the last call then frees the graph"
+        return "pass retain_graph=True to this call, and to any later one over this graph but the last"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class CreateGraph(Remedy):
 
     @property
     def help(self) -> str:
-        return "take this gradient with torch.autograd.grad(..., create_graph=True), since it is part of the loss"
+        return "take this gradient with torch.autograd.grad(..., create_graph=True), so that it can be differentiated"
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
 from gradscope.record.graph import Graph
+from gradscope.record.places import Span
 from gradscope.remedies import Remedy
 
 
@@ -30,8 +33,9 @@ class OldGraphRemedy(Remedy):
         return self.change
 
     @property
+    @abstractmethod
     def change(self) -> str:
-        raise NotImplementedError
+        """The help, but for what it says of retain_graph."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,8 @@ class DetachCarried(OldGraphRemedy):
     @property
     def change(self) -> str:
         statements = self.statements or (f"{self.name} = {self.name}.detach()",)
-        return "detach it between iterations: " + " and ".join(f"`{statement}`" for statement in statements)
+        spelled = " and ".join(f"`{statement}`" for statement in statements)
+        return f"detach it between iterations: {spelled} after each backward call"
 
 
 @dataclass(frozen=True)
@@ -71,29 +76,43 @@ class DetachStored(OldGraphRemedy):
 
 @dataclass(frozen=True)
 class MakeConstant(OldGraphRemedy):
-    """A value from before the loop, through which nothing is trained."""
+    """A value from before the loop, through which nothing is meant to be trained."""
 
     @property
     def change(self) -> str:
-        return (
-            f"make {self.subject()} a constant with .detach() or torch.no_grad();"
-            " if gradients should flow through it, compute it inside the loop"
-        )
+        return f"compute {self.subject()} under torch.no_grad(), or detach it, since the loop uses it as a constant"
+
+
+@dataclass(frozen=True)
+class CollectWithoutGrad(OldGraphRemedy):
+    """Several constants from before the loop, such as a rollout, that the statement at the cause computes."""
+
+    others: tuple[Span, ...]  # further statements that compute some of them
+
+    @property
+    def change(self) -> str:
+        places = [f"{os.path.basename(span.file)}:{span.line}" for span in self.others]
+        also = f", and likewise {', '.join(places)}" if places else ""
+        return f"run this under `with torch.no_grad():`{also}, since the loop uses the results as constants"
 
 
 @dataclass(frozen=True)
 class Recompute(OldGraphRemedy):
-    """A value that is computed once, and is the only way to some trained weights."""
+    """A value that is computed once from trained weights."""
 
     cached: bool
     trained: str  # those weights, in words
+    trained_otherwise: bool = False  # they get a gradient by another path too
 
     @property
     def change(self) -> str:
         where = "inside the loop, so that each iteration has its own graph"
         if self.cached:
             where = "on every forward pass instead of caching it"
-        return f"compute {self.subject()} {where}; detaching it would silently freeze {self.trained}"
+        caution = f"detaching it would silently freeze {self.trained}"
+        if self.trained_otherwise:
+            caution = f"detach it only if it is meant to keep its value while training changes {self.trained}"
+        return f"compute {self.subject()} {where}; {caution}"
 
 
 @dataclass(frozen=True)

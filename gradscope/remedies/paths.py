@@ -92,7 +92,7 @@ class KeepPositive(Remedy):
 
     @property
     def help(self) -> str:
-        text = "keep its argument above zero: add a small epsilon inside the call, or clamp(min=1e-8) first"
+        text = "keep its argument above zero: apply .clamp(min=1e-8) to it inside the call"
         if self.alternative:
             return f"{text}; {self.alternative}"
         return text

@@ -13,7 +13,7 @@ class DetachUsed(Remedy):
 
     @property
     def help(self) -> str:
-        return f"detach it first: `{self.name or 'tensor'}.detach().{self.conversion}`"
+        return f"detach it first: `{self.name}.detach().{self.conversion}`"
 
 
 @dataclass(frozen=True)

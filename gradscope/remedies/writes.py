@@ -11,14 +11,10 @@ from gradscope.remedies import Remedy
 @dataclass(frozen=True)
 class OutOfPlace(Remedy):
     spelling: str  # of the same operation when it makes a new tensor
-    of_view: bool = False
 
     @property
     def help(self) -> str:
-        text = f"make a new tensor instead: {self.spelling}"
-        if self.of_view:
-            text += "; or .clone() the view where it is made"
-        return text
+        return f"make a new tensor instead: {self.spelling}"
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class DropInplace(Remedy):
 class CloneSaved(Remedy):
     """The write has to stay, so backward needs a copy of its own."""
 
-    write: Literal["unseen", "max_norm", "element", "refill"]
+    write: Literal["unseen", "max_norm", "element", "rows", "refill"]
 
     @property
     def help(self) -> str:
@@ -47,8 +43,9 @@ class CloneSaved(Remedy):
             "unseen": f"give this operation its own copy: pass it a .clone() of {tensor}",
             "max_norm": "max_norm rescales the table on each lookup: do the lookup first,"
             f" or use a .clone() of {tensor} in the earlier operation",
-            "element": f"write into a copy of {tensor}, or .clone() what is read from it",
-            "refill": f"write after the backward call, or let the earlier operation use a .clone() of {tensor}",
+            "element": f"write into a copy: put `{self.name} = {self.name}.clone()` before this line",
+            "rows": f"add .clone() to what is read from {tensor}, so that backward keeps a copy",
+            "refill": f"let the earlier operation use a .clone() of {tensor}, or write after the backward call",
         }
         return wordings[self.write]
 
@@ -57,12 +54,24 @@ class CloneSaved(Remedy):
 class MoveStep(Remedy):
     """The optimizer that `name` gives steps between a forward pass and a backward call over it."""
 
+    has_own_loss: bool = False  # another backward call gives it the gradients that it applies
+
     @property
     def help(self) -> str:
-        return (
-            f"call {self.name}.step() after the last backward call over this graph,"
-            " or run the forward pass again after the step"
-        )
+        step = f"{self.name}.step()"
+        if self.has_own_loss:
+            return (
+                f"run the forward pass again after {step}, and compute the later loss from that; or, if both losses"
+                f" are meant to train these weights, call {step} after the last backward call"
+            )
+        return f"call {step} after the backward call"
+
+
+@dataclass(frozen=True)
+class CloneView(Remedy):
+    @property
+    def help(self) -> str:
+        return f"make {self.subject('the view')} a tensor of its own: add .clone() where it is made"
 
 
 @dataclass(frozen=True)

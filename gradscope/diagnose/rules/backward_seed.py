@@ -8,8 +8,11 @@ from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import named, shape_text
 from gradscope.findings import Finding, Highlight
+from gradscope.ops import node_stem
 from gradscope.record.facts import Failure, TensorFacts
 from gradscope.record.graph import Graph
+from gradscope.remedies import Remedy
+from gradscope.remedies.paths import ScalarSeed
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -52,13 +55,6 @@ def _not_a_tensor(evidence: Evidence, failure: Failure, given: TensorFacts) -> F
 
 def _misfit(evidence: Evidence, failure: Failure, root: TensorFacts, seed: TensorFacts) -> Finding:
     output, gradient = evidence.tensor_name(root, failure.stack), evidence.tensor_name(seed, failure.stack)
-    fitting = (
-        "a tensor with no dimensions, such as torch.tensor(1.0)"
-        if not root.shape
-        else f"shaped like the output, such as torch.ones_like({output or 'output'})"
-    )
-    if root.shape and math.prod(seed.shape) == math.prod(root.shape):
-        fitting = f"the output's shape: {gradient or 'gradient'}.view_as({output or 'output'})"
     return Finding(
         "backward-seed",
         "error",
@@ -70,40 +66,47 @@ def _misfit(evidence: Evidence, failure: Failure, root: TensorFacts, seed: Tenso
             evidence.site(root.made, f"the output, {shape_text(root.shape)}, is made here", "made"),
         ),
         gather(gradient, output, evidence.names_at(failure.stack)),
-        f"make the gradient {fitting}",
+        _advise_for_seed(root, seed, output, gradient),
     )
+
+
+def _advise_for_seed(root: TensorFacts, seed: TensorFacts, output: str, gradient: str) -> Remedy | str:
+    output = output or "output"
+    if seed.shape == root.shape:
+        return f"give the gradient the output's dtype: `{gradient or 'gradient'}.to({output}.dtype)`"
+    if math.prod(seed.shape) == math.prod(root.shape):
+        if not root.shape:
+            return ScalarSeed(gradient)
+        return f"give the gradient the output's shape: `{gradient or 'gradient'}.view_as({output})`"
+    if math.prod(root.shape) == 1:
+        return "remove the gradient argument, which a single number does not need; apply any weights before reducing"
+    return f"pass a gradient that is shaped like the output, such as torch.ones_like({output})"
 
 
 def _not_a_scalar(evidence: Evidence, failure: Failure, root: TensorFacts) -> Finding:
     name, graph = evidence.tensor_name(root, failure.stack), evidence.graph(failure.backward)
     what, shape = named(name, "the output"), shape_text(root.shape)
+    title = f"{what} has shape {shape}, so backward has no single number to start from"
+    label, advice = f"the result here has shape {shape}", "reduce it to one number with .mean() or .sum()"
+    stack, excerpt, is_broadcast = root.made, None, False
     is_complex = math.prod(root.shape) == 1
-    origin, widened = _origin(graph) if graph and graph.nodes and not is_complex else (None, False)
-    stack = graph.nodes[origin].stack if graph and origin is not None else root.made
-    needed = evidence.site(failure.stack, "backward needs a single real number here", "needed")
-    label = f"a single number is broadcast to {shape} here" if widened else f"the result here has shape {shape}"
-    cause = evidence.site(stack, "the result here is complex" if is_complex else label, "made")
-    advice = "reduce it to one number with .mean() or .sum()"
+    if graph and graph.nodes and not is_complex:
+        origin, is_broadcast = _origin(graph)
+        stack = graph.nodes[origin].stack
+        excerpt = evidence.excerpt(failure.backward, Highlight(origin, "origin", f"shape {shape}"))
     if is_complex:
+        title, label = f"{what} is complex", "the result here is complex"
         advice = "make the loss real, with .abs() or .real"
-    elif widened:
+    elif is_broadcast:
+        label = f"a single number is broadcast to {shape} here"
         advice = "make the other operand a single number, or apply it before the loss is reduced"
     elif failure.op == "grad":
         advice = f"pass grad_outputs=torch.ones_like({name or 'output'}), or differentiate its .sum()"
-    return Finding(
-        "backward-seed",
-        "error",
-        f"{what} is complex"
-        if is_complex
-        else f"{what} has shape {shape}, so backward has no single number to start from",
-        cause or needed,
-        some(needed if cause else None),
-        gather(name, evidence.names_at(stack)[::-1][:4], evidence.flow(stack).names()),
-        advice,
-        excerpt=evidence.excerpt(failure.backward, Highlight(origin, "origin", f"shape {shape}"))
-        if origin is not None
-        else None,
-    )
+    needed = evidence.site(failure.stack, "backward needs a single real number here", "needed")
+    cause = evidence.site(stack, label, "made")
+    names = gather(name, evidence.names_at(stack)[::-1][:4], evidence.flow(stack).names())
+    sites = some(needed if cause else None)
+    return Finding("backward-seed", "error", title, cause or needed, sites, names, advice, excerpt=excerpt)
 
 
 def _origin(graph: Graph) -> tuple[int, bool]:
@@ -115,6 +118,6 @@ def _origin(graph: Graph) -> tuple[int, bool]:
         if not wide:
             return index, bool(node.inputs)
         alike = [child for child in wide if graph.nodes[child].shape == node.shape and graph.nodes[child].order]
-        if not alike or graphs.operation(node.op) not in ("Add", "Sub", "Mul", "Div", "Neg"):
+        if not alike or node_stem(node.op) not in ("Add", "Sub", "Mul", "Div", "Neg"):
             return index, False
         index = alike[0]

@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from gradscope.diagnose import graphs
+from gradscope.diagnose.carriers import runs_in_loop_of
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named
-from gradscope.diagnose.rules.stale_graph import runs_in_loop_of
-from gradscope.findings import Finding, GraphExcerpt, Highlight
+from gradscope.findings import Finding, GraphExcerpt, Highlight, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import CallSummary, Failure
+from gradscope.record.graph import Backward, Graph, ParameterId
 from gradscope.record.places import StackId
 from gradscope.record.training import Event
 from gradscope.remedies import Remedy
 from gradscope.remedies.backward import AddLosses, CreateGraph, DetachShared, RetainFirst
+from gradscope.source.files import called_name
+
+
+@dataclass(frozen=True)
+class _Sharing:
+    """Two backward calls, and the part of the second one's graph that the first has freed."""
+
+    first: Backward
+    second: Backward
+    graph: Graph  # of the second
+    consumer: int | None  # the second loss's own node that takes the shared value
+    made: StackId  # where that value was made
+    name: str
+    behind: set[ParameterId]  # what it was computed from
+    between: list[Event]  # what was done with the first call's gradients
+
+
+@dataclass(frozen=True)
+class _Advice:
+    remedy: Remedy | str
+    note: str = ""
+    cause: Site | None = None  # where it is not the first call
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -21,120 +46,163 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         return None
     failing = graph.nodes[failure.node]
     first = next((call for call in evidence.record.calls if call.first.stack == failing.freed_by), None)
-    if first is None:
+    if first is None or _is_reused_by_closure(evidence, failing.stack, failure.stack):
         return None
-    again = failing.freed_by == failure.stack
-    in_closure = ["optimizer" in evidence.stack(stack).within for stack in (failing.stack, failure.stack)]
-    if in_closure == [False, True]:
-        return None  # a closure that runs again is a later pass of the optimizer's own loop
-    between = _events_after(evidence, first)
     shared = {index for index, node in enumerate(graph.nodes) if node.freed_by == failing.freed_by}
-    on_the_way = graphs.downstream(graph, [failure.node])
-    edges = [edge for edge in graphs.border(graph, shared) if edge[1] in on_the_way]
-    consumer, last = edges[0] if edges else (None, next(root for root in graph.roots if root in on_the_way))
-    made = graph.nodes[last].stack
+    consumer, last = graphs.entry_towards(graph, graphs.border(graph, shared), failure.node)
+    made, between = graph.nodes[last].stack, _events_after(evidence, first)
     if failing.freed_age and not _is_inner_loop(evidence, made, failure, between):
         return None
 
     binding = evidence.binding(made, len(evidence.stack(first.first.stack).frames) - 1)
-    name = binding.target if binding else ""
+    name = binding.target if binding else _crossing_name(evidence, made)
+    behind = graphs.parameters_in(graph, graphs.upstream(graph, [last]))
+    advice = _advise(evidence, _Sharing(first.first, second, graph, consumer, made, name, behind, between))
+
     what = named(name, "the shared part")
     first_span, second_span = evidence.apart(first.first.stack, failure.stack)
+    label = f"{what} is made here; both calls run through {counted(len(shared), 'node')}"
+    origin = evidence.site(made, label, "made", None, binding.span if binding else None)
     freed = evidence.site(first.first.stack, f"this call frees the graph of {what}", "freed", None, first_span)
     needed = evidence.site(failure.stack, "this call needs it again", "needed", None, second_span)
-    behind = graphs.parameters_in(graph, graphs.upstream(graph, [last]))
-    stepped = {event.optimizer for event in between if event.kind == "step"}
-    moved = {one for one in behind if stepped & set(evidence.record.parameters[one].optimizers)}
-    own = {one for one in graphs.parameters_in(graph, range(len(graph.nodes))) - behind if evidence.is_trained(one)}
-    own = {one for one in own if not stepped & set(evidence.record.parameters[one].optimizers)}
-    cause, notes = freed, []
-
-    marks = (evidence.record.cuts[mark] for node in graph.nodes for mark in node.cuts)
-    if not again and any(mark.kind == "gradient" and mark.stack == first.first.stack for mark in marks):
-        remedy: Remedy | str = CreateGraph(name)
-        notes.append("retain_graph=True alone would stop the error, and leave that part of the loss with no gradient")
-    elif stepped and (not moved or own):
-        entry = (
-            _entry_in(evidence, first, made) if not moved else None if consumer is None else graph.nodes[consumer].stack
-        )
-        crossings = [one for one in evidence.record.crossings if one.made == made]
-        depth = _depth_of_call(evidence, entry, failure.stack if moved else first.first.stack)
-        frames = evidence.stack(entry).frames
-        span = evidence.source.narrow(frames[depth], name) if frames else None
-        name = name or next((evidence.spoken_name(one.names, one.entered)[0] for one in crossings), "")
-        cause = evidence.site(entry, f"{what} enters this loss with its history", "entered", None, span) or freed
-        remedy = DetachShared(name, listed(evidence.owners(behind)))
-        notes.append("retain_graph=True would stop the error, and let this loss's gradients reach the wrong weights")
-    elif stepped:
-        remedy = f"the weights moved between the two calls: compute {what} again, or add the losses and step once"
-        notes.append("retain_graph=True would only turn this into an in-place error")
-    elif first.first.kind == second.kind == "backward" and not between and consumer is not None:
-        remedy = AddLosses(name)
-        notes.append("retain_graph=True on the first call only also works, and runs the shared part twice")
-    else:
-        remedy = RetainFirst(name, same_line=again)
-
-    made_site = evidence.site(
-        made,
-        f"{what} is made here; both calls run through {counted(len(shared), 'node')}",
-        "made",
-        None,
-        binding.span if binding else None,
-    )
+    cause = advice.cause or freed
     highlights = Highlight(last, "shared", name), Highlight(failure.node, "failing", "needed again")
-    boxed = dict.fromkeys(shared, f"freed at {evidence.place(first_span)}")
+    boxes = dict.fromkeys(shared, f"freed at {evidence.place(first_span)}")
     return Finding(
         "double-backward",
         "error",
         f"two backward calls share the graph of {named(name, 'one forward pass')}, and the first one frees it",
         cause,
-        tuple(site for site in some(made_site, freed, needed) if site is not cause),
+        tuple(site for site in some(origin, freed, needed) if site is not cause),
         gather(name, evidence.flow(made).names()[:3], evidence.source.names_in(cause.span if cause else None)),
-        remedy,
-        tuple(notes),
-        parameters=tuple(sorted(behind)) if isinstance(remedy, DetachShared) else (),
-        excerpt=GraphExcerpt(graph, failure.iteration, boxed, highlights),
+        advice.remedy,
+        (advice.note,) if advice.note else (),
+        parameters=tuple(sorted(behind)) if isinstance(advice.remedy, DetachShared) else (),
+        excerpt=GraphExcerpt(graph, failure.iteration, boxes, highlights),
     )
+
+
+def _advise(evidence: Evidence, sharing: _Sharing) -> _Advice:
+    first, second, name = sharing.first, sharing.second, sharing.name
+    cuts = (evidence.record.cuts[cut] for node in sharing.graph.nodes for cut in node.cuts)
+    if first.stack != second.stack and any(cut.kind == "gradient" and cut.stack == first.stack for cut in cuts):
+        note = "retain_graph=True alone would stop the error, and leave that part of the loss with no gradient"
+        return _Advice(CreateGraph(name), note)
+    if stepped := {
+        event.optimizer for event in sharing.between if event.kind == "step" and event.optimizer is not None
+    }:
+        return _advise_across_step(evidence, sharing, stepped)
+    same_line = evidence.span(first.stack) == evidence.span(second.stack)
+    in_one_helper = same_line and first.stack != second.stack
+    has_own_loss = first.kind == second.kind == "backward" and sharing.consumer is not None
+    if has_own_loss and not sharing.between and not in_one_helper:
+        note = "retain_graph=True on every call but the last also works, and runs the shared part once for each"
+        return _Advice(AddLosses(name), note)
+    return _Advice(RetainFirst(name, same_line))
+
+
+def _advise_across_step(evidence: Evidence, sharing: _Sharing, stepped: set[int]) -> _Advice:
+    """Detach only where the script shows that one of the losses is not meant for the shared weights."""
+    graph, parameters = sharing.graph, evidence.record.parameters
+    in_graph = graphs.parameters_in(graph, range(len(graph.nodes)))
+    moved = {index for index in in_graph if stepped & set(parameters[index].optimizers)}
+    if not moved & sharing.behind:
+        is_trained = any(map(evidence.is_trained, sharing.behind))
+        if moved or not is_trained or _is_discarded(evidence, sharing):
+            return _detach(evidence, sharing, _entry_in(evidence, sharing.first, sharing.made), sharing.first)
+        note = f"detaching would keep the first loss from training {listed(evidence.owners(sharing.behind))}"
+        return _Advice(RetainFirst(sharing.name), note)
+
+    own = set(filter(evidence.is_trained, in_graph - sharing.behind - moved))
+    later = {optimizer for index in own for optimizer in parameters[index].optimizers}
+    trains_shared = any(later & set(parameters[index].optimizers) for index in sharing.behind)
+    if own and not trains_shared and sharing.consumer is not None:
+        return _detach(evidence, sharing, graph.nodes[sharing.consumer].stack, sharing.second)
+    advice = (
+        f"run the forward pass again after {evidence.optimizer_name(min(stepped))}.step(), which changes its weights,"
+        " and compute the second loss from that"
+    )
+    return _Advice(advice, "retain_graph=True would only turn this into an in-place error")
+
+
+def _is_discarded(evidence: Evidence, sharing: _Sharing) -> bool:
+    """Whether the first call's gradients for the shared weights are cleared before any step uses them."""
+    start = Event("backward", sharing.first.stack)
+    for parameter in sharing.behind:
+        for history in evidence.histories[parameter]:
+            if start in history.events:
+                kinds = {event.kind for event in history.events[history.events.index(start) :]}
+                if "clear" in kinds and "step" not in kinds:
+                    return True
+    return False
+
+
+def _detach(evidence: Evidence, sharing: _Sharing, entry: StackId | None, call: Backward) -> _Advice:
+    frames, span = evidence.stack(entry).frames, None
+    if frames:
+        span = evidence.source.narrow(frames[_depth_outside_models(evidence, entry, call.stack)], sharing.name)
+    label = f"{named(sharing.name, 'the shared part')} enters this loss with its graph"
+    return _Advice(
+        DetachShared(sharing.name, listed(evidence.owners(sharing.behind))),
+        "retain_graph=True would let this loss's gradients reach the wrong weights",
+        evidence.site(entry, label, "entered", None, span),
+    )
+
+
+def _is_reused_by_closure(evidence: Evidence, made: StackId, call: StackId) -> bool:
+    """Whether an optimizer's closure uses a value from outside it. Each run of the closure is an iteration."""
+    return "optimizer" in evidence.stack(call).within and "optimizer" not in evidence.stack(made).within
+
+
+def _crossing_name(evidence: Evidence, made: StackId) -> str:
+    crossing = next((crossing for crossing in evidence.record.crossings if crossing.made == made), None)
+    return evidence.spoken_name(crossing.names, crossing.entered)[0] if crossing else ""
 
 
 def _events_after(evidence: Evidence, call: CallSummary) -> list[Event]:
     """What was done with a call's gradients before any other call added to them."""
+    record, start = evidence.record, Event("backward", call.first.stack)
+    is_repeated = any(summary.count > 1 for summary in record.calls)
+    if is_repeated and len(record.timeline) > 1 and record.timeline[-1][1] == start:
+        return []  # the histories show earlier passes; in this one nothing came between
     found: list[Event] = []
-    for history in evidence.record.histories:
-        start = Event("backward", call.first.stack)
+    for history in record.histories:
         if start in history.events:
-            following = history.events[history.events.index(start) + 1 :]
-            kinds = [event.kind for event in following]
-            found += following[: kinds.index("backward")] if "backward" in kinds else following
-    if any(summary is not call and summary.count > 1 for summary in evidence.record.calls) or call.count > 1:
-        latest = [event for _, event in evidence.record.timeline]
-        if len(latest) > 1 and latest[-1] == Event("backward", call.first.stack):
-            return []
+            for event in history.events[history.events.index(start) + 1 :]:
+                if event.kind == "backward":
+                    break
+                found.append(event)
     return found
 
 
 def _is_inner_loop(evidence: Evidence, made: StackId, failure: Failure, between: list[Event]) -> bool:
-    """A loop over heads or losses counts as iterations, yet its calls are those of one training step."""
+    """Whether the calls come from a loop over heads or losses. Its passes count as iterations, yet are one step."""
     if runs_in_loop_of(evidence, made, failure.stack) or any(event.kind in ("step", "update") for event in between):
         return False
-    by_hand = any(one.updated is not None for one in evidence.record.parameters)
+    if any(parameter.updated is not None for parameter in evidence.record.parameters):
+        return False
     outer = [loop for _, loop in evidence.source.loops(evidence.stack(failure.stack).frames)]
     shares_a_loop = any(loop in outer for _, loop in evidence.source.loops(evidence.stack(made).frames))
-    return bool(outer) and not by_hand and (shares_a_loop or not evidence.record.optimizers)
+    return bool(outer) and (shares_a_loop or not evidence.record.optimizers)
 
 
-def _entry_in(evidence: Evidence, call: CallSummary, made: StackId) -> StackId | None:
-    graph = evidence.graph(call.first)
+def _entry_in(evidence: Evidence, call: Backward, made: StackId) -> StackId | None:
+    """Where the value made at a stack enters the loss of a call."""
+    graph = evidence.graph(call)
     if graph is None:
         return None
     inside = graphs.upstream(graph, [index for index, node in enumerate(graph.nodes) if node.stack == made])
-    edges = [edge for edge in graphs.border(graph, inside) if graph.nodes[edge[1]].stack == made]
-    return graph.nodes[edges[0][0]].stack if edges else None
+    edges = graphs.border(graph, inside)
+    return next((graph.nodes[user].stack for user, used in edges if graph.nodes[used].stack == made), None)
 
 
-def _depth_of_call(evidence: Evidence, entry: StackId | None, call: StackId) -> int:
-    """The innermost frame of the entry that is not inside a model, which other callers share."""
-    frames = evidence.stack(entry).frames
-    shared = len(evidence.stack(call).frames) - 1
-    inside = (depth for depth, span in enumerate(frames) if depth > 0 and span.function == "forward")
-    return max(min(next(inside, len(frames)) - 1, max(shared, len(frames) - 1)), 0)
+def _depth_outside_models(evidence: Evidence, entry: StackId | None, call: StackId) -> int:
+    """The innermost frame of the entry that is not inside a model, whose code other callers share."""
+    frames, call_frames = evidence.stack(entry).frames, evidence.stack(call).frames
+    for depth in range(1, len(frames)):
+        if frames[:depth] == call_frames[:depth] or frames[depth].function.startswith("<"):
+            continue
+        # A module is called through its instance, so the caller does not spell the name of the method that runs.
+        if called_name(evidence.source.node_at(frames[depth - 1])) != frames[depth].function:
+            return depth - 1
+    return len(frames) - 1
