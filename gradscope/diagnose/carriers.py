@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from gradscope.diagnose import graphs
 from gradscope.diagnose.evidence import Evidence, readable
-from gradscope.record.facts import Crossing
+from gradscope.record.facts import Crossing, Name
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.places import Span, StackId
 from gradscope.source.flow import Step
-from gradscope.source.syntax import assigned, contains
+from gradscope.source.syntax import assigned, contains, reads
 
 MOST_EDGES = 64
 
@@ -80,7 +81,7 @@ def carrier_of(evidence: Evidence, mixed: MixedGraph) -> Carrier:
     made = mixed.graph.nodes[producer].stack
     entered = mixed.call.stack if consumer is None else mixed.graph.nodes[consumer].stack
     crossings = _crossings(evidence, mixed, made, entered)
-    found = list(crossings[0].names) if crossings else []
+    found = _read_names(evidence, crossings[0]) if crossings else []
     name, entry = evidence.spoken_name(found, entered, outermost=True)
     spellings = [readable(known.text) for known in found]
     outside = not runs_in_loop_of(evidence, made, mixed.call.stack)
@@ -95,8 +96,23 @@ def carrier_of(evidence: Evidence, mixed: MixedGraph) -> Carrier:
         is_spelled = any(binding.target in re.split(r"\W", spelling) for spelling in spellings)
         if not name or (entry is None and is_spelled):
             name = binding.target
-    others = [evidence.spoken_name(crossing.names, crossing.entered, outermost=True)[0] for crossing in crossings]
+    others = [
+        evidence.spoken_name(_read_names(evidence, crossing), crossing.entered, outermost=True)[0]
+        for crossing in crossings
+    ]
     return Carrier(made, entered, name, [*others, *spellings], entry, store, crossings, outside)
+
+
+def _read_names(evidence: Evidence, crossing: Crossing) -> list[Name]:
+    """A crossing's names, but for those that the running statement only assigns: they still hold an earlier result."""
+    frames = evidence.stack(crossing.entered).frames
+
+    def is_only_assigned(name: Name) -> bool:
+        statement = evidence.source.statement_at(frames[name.frame]) if name.frame < len(frames) else None
+        variable = name.text.partition("[")[0]
+        return isinstance(statement, ast.Assign) and variable in assigned(statement) and not reads(statement, variable)
+
+    return [name for name in crossing.names if not is_only_assigned(name)] or list(crossing.names)
 
 
 def _crossings(evidence: Evidence, mixed: MixedGraph, made: StackId, entered: StackId) -> list[Crossing]:

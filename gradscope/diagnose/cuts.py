@@ -32,10 +32,6 @@ class CutPath:
     sources: set[ParameterId]
     escape: Cut | None = None  # through which the value left torch, when its path from there is inferred
 
-    @property
-    def mark(self) -> Cut:
-        return self.cut
-
 
 @dataclass(frozen=True)
 class Account:
@@ -48,14 +44,6 @@ class Account:
     remedy: Remedy | str
     notes: tuple[str, ...]
     annotation: Annotation
-
-    @property
-    def advice(self) -> Remedy | str:
-        return self.remedy
-
-    @property
-    def aside(self) -> Annotation:
-        return self.annotation
 
 
 def observed(evidence: Evidence, cut_ids: Iterable[CutId]) -> list[CutPath]:

@@ -16,6 +16,14 @@ def is_view(node: Node) -> bool:
     return of_node(node.op).has(Trait.VIEW)
 
 
+def is_linear(node: Node) -> bool:
+    """Whether a node only adds, scales by a constant or rearranges, so that no value affects its derivative."""
+    op = of_node(node.op)
+    if op.name in ("mul", "div"):
+        return len(node.inputs) == 1
+    return op.name in ("sum", "mean", "neg", "to_copy") or op.has(Trait.ADDITIVE | Trait.VIEW | Trait.REARRANGES)
+
+
 def is_scalar(node: Node) -> bool:
     return node.shape is not None and math.prod(node.shape) == 1
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from gradscope.diagnose.evidence import Evidence
@@ -29,7 +29,7 @@ from gradscope.diagnose.rules import (
     unused_input,
     unused_parameter,
 )
-from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion
+from gradscope.diagnose.suspicions import Rule
 from gradscope.findings import Finding
 from gradscope.record.facts import Failure
 
@@ -52,28 +52,13 @@ CRASH_RULES: tuple[Callable[[Evidence, Failure], Finding | None], ...] = (
 )
 
 
-def _from_findings(
-    code: str, find: Callable[[Evidence], Iterable[Finding]], absence: bool, *roots: str
-) -> Rule[Finding]:
-    def detect(evidence: Evidence) -> Iterator[Suspicion[Finding]]:
-        for finding in find(evidence):
-            excuses = [Excuse("note", "it may be intended")] if finding.severity == "note" else []
-            span = finding.cause.span if finding.cause else None
-            proven = finding.severity == "error"
-            yield Suspicion(finding, span, finding.parameters, finding.count, 0, finding.iteration, excuses, proven)
-
-    return Rule(
-        code, code, code, code, detect, lambda _, verdict: verdict.details, rests_on_absence=absence, follows_from=roots
-    )
-
-
 # Findings of one severity are shown in this order, so causes come before their usual symptoms.
 SILENT_RULES: tuple[Rule[Any], ...] = (
-    _from_findings("nonfinite", nonfinite.find, False),
-    _from_findings("checkpoint", checkpoint.find, False),
-    _from_findings("stale-graph", stale_graph.find, False, "stale-graph", "needs-detach"),
+    *nonfinite.RULES,
+    *checkpoint.RULES,
+    *stale_graph.RULES,
     *graph_growth.RULES,
-    _from_findings("modified-inplace", modified_inplace.find, False),
+    *modified_inplace.RULES,
     *grad_aliasing.RULES,
     *idle_updates.RULES,
     *not_optimized.RULES,

@@ -110,18 +110,32 @@ class StaleAdvisor:
             return DetachStored(name, "state", _detaching(name, self._carrier.names))
         return DetachStored(name, "element")
 
-    def _recomputation(self, cached: bool) -> Recompute | None:
+    def _recomputation(self, cached: bool) -> Recompute | str | None:
         """The remedy for a value computed once, unless it is meant as a constant."""
         if self._only_here:
-            return Recompute(self._name, cached, self._spoken(self._only_here))
-        if self._trained and not self._is_snapshot():
-            return Recompute(self._name, cached, self._spoken(self._trained), trained_otherwise=True)
-        return None
+            return Recompute(self._name, cached, f"silently freeze {self._spoken(self._only_here)}")
+        if not self._trained:
+            return None
+        if self._is_only_added():
+            return Recompute(self._name, cached, "leave a term of the loss that trains nothing")
+        if self._is_snapshot():
+            return None
+        return (
+            f"compute `{self._name}` in each iteration, so that it follows {self._spoken(self._trained)};"
+            " detach it only if it is meant to keep its first value"
+        )
+
+    def _is_only_added(self) -> bool:
+        """Whether only sums and scalings lead from the old nodes to the loss."""
+        stale = self._mixed.old - self._leaves()
+        onward = graphs.downstream(self._graph, stale) - stale
+        return all(graphs.is_linear(self._graph.nodes[index]) for index in onward)
 
     def _is_snapshot(self) -> bool:
         """Whether the loop runs the same layers again, as PPO does, or only compares with the value."""
         nodes = self._graph.nodes
-        if all(any(word in ops.node_name(nodes[new].op) for word in _COMPARISONS) for new, _ in self._mixed.edges):
+        pairs = [(ops.node_name(nodes[new].op), ops.node_name(nodes[old].op)) for new, old in self._mixed.edges]
+        if all(producer == "clone" or any(word in user for word in _COMPARISONS) for user, producer in pairs):
             return True
         fresh = {self._layer(nodes[index].stack) for index in self._mixed.fresh}
         return all(self._layer(nodes[index].stack) in fresh for index in self._users(self._trained))

@@ -101,18 +101,14 @@ class Recompute(OldGraphRemedy):
     """A value that is computed once from trained weights."""
 
     cached: bool
-    trained: str  # those weights, in words
-    trained_otherwise: bool = False  # they get a gradient by another path too
+    harm: str  # that detaching would do; it completes "detaching it would ..."
 
     @property
     def change(self) -> str:
         where = "inside the loop, so that each iteration has its own graph"
         if self.cached:
             where = "on every forward pass instead of caching it"
-        caution = f"detaching it would silently freeze {self.trained}"
-        if self.trained_otherwise:
-            caution = f"detach it only if it is meant to keep its value while training changes {self.trained}"
-        return f"compute {self.subject()} {where}; {caution}"
+        return f"compute {self.subject()} {where}; detaching it would {self.harm}"
 
 
 @dataclass(frozen=True)

@@ -163,6 +163,7 @@ w -= 0.1 * w.grad  # cause
 === a write to one of unbind's views | illegal-inplace | a | a = a * 2
 a, b = mlp(2)(x).unbind(1)
 a *= 2  # cause
+(a * b).sum().backward()
 === out= with a tensor that requires grad | illegal-inplace | | out=
 torch.mul(mlp()(x), 2, out=torch.empty(6, 1))  # cause
 === a comparison | graph-cut | scores | no derivative

@@ -97,7 +97,7 @@ def _hiding_segment(evidence: Evidence, path: CutPath) -> Segment | None:
     if not cuts.is_reentrant(evidence, path):
         return None
     reentrant = [segment for segment in evidence.record.segments if segment.reentrant]
-    return _segment_around(evidence, reentrant, path.mark.stack)
+    return _segment_around(evidence, reentrant, path.cut.stack)
 
 
 def _segment_around(evidence: Evidence, segments: list[Segment], stack: StackId | None) -> Segment | None:

@@ -16,7 +16,6 @@ from gradscope.record.places import StackId
 from gradscope.record.training import Event
 from gradscope.remedies import Remedy
 from gradscope.remedies.backward import AddLosses, CreateGraph, DetachShared, RetainFirst
-from gradscope.source.files import called_name
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def _advise_across_step(evidence: Evidence, sharing: _Sharing, stepped: set[int]
     if not moved & sharing.behind:
         is_trained = any(map(evidence.is_trained, sharing.behind))
         if moved or not is_trained or _is_discarded(evidence, sharing):
-            return _detach(evidence, sharing, _entry_in(evidence, sharing.first, sharing.made), sharing.first)
+            return _detach(evidence, sharing, _entry_in(evidence, sharing.first, sharing.made))
         note = f"detaching would keep the first loss from training {listed(evidence.owners(sharing.behind))}"
         return _Advice(RetainFirst(sharing.name), note)
 
@@ -117,7 +116,7 @@ def _advise_across_step(evidence: Evidence, sharing: _Sharing, stepped: set[int]
     later = {optimizer for index in own for optimizer in parameters[index].optimizers}
     trains_shared = any(later & set(parameters[index].optimizers) for index in sharing.behind)
     if own and not trains_shared and sharing.consumer is not None:
-        return _detach(evidence, sharing, graph.nodes[sharing.consumer].stack, sharing.second)
+        return _detach(evidence, sharing, graph.nodes[sharing.consumer].stack)
     advice = (
         f"run the forward pass again after {evidence.optimizer_name(min(stepped))}.step(), which changes its weights,"
         " and compute the second loss from that"
@@ -137,10 +136,10 @@ def _is_discarded(evidence: Evidence, sharing: _Sharing) -> bool:
     return False
 
 
-def _detach(evidence: Evidence, sharing: _Sharing, entry: StackId | None, call: Backward) -> _Advice:
+def _detach(evidence: Evidence, sharing: _Sharing, entry: StackId | None) -> _Advice:
     frames, span = evidence.stack(entry).frames, None
     if frames:
-        span = evidence.source.narrow(frames[_depth_outside_models(evidence, entry, call.stack)], sharing.name)
+        span = evidence.source.narrow(frames[_depth_outside_models(evidence, entry)], sharing.name)
     label = f"{named(sharing.name, 'the shared part')} enters this loss with its graph"
     return _Advice(
         DetachShared(sharing.name, listed(evidence.owners(sharing.behind))),
@@ -181,8 +180,8 @@ def _is_inner_loop(evidence: Evidence, made: StackId, failure: Failure, between:
         return False
     if any(parameter.updated is not None for parameter in evidence.record.parameters):
         return False
-    outer = [loop for _, loop in evidence.source.loops(evidence.stack(failure.stack).frames)]
-    shares_a_loop = any(loop in outer for _, loop in evidence.source.loops(evidence.stack(made).frames))
+    outer = evidence.loops(failure.stack)
+    shares_a_loop = any(loop in outer for loop in evidence.loops(made))
     return bool(outer) and (shares_a_loop or not evidence.record.optimizers)
 
 
@@ -196,13 +195,7 @@ def _entry_in(evidence: Evidence, call: Backward, made: StackId) -> StackId | No
     return next((graph.nodes[user].stack for user, used in edges if graph.nodes[used].stack == made), None)
 
 
-def _depth_outside_models(evidence: Evidence, entry: StackId | None, call: StackId) -> int:
+def _depth_outside_models(evidence: Evidence, entry: StackId | None) -> int:
     """The innermost frame of the entry that is not inside a model, whose code other callers share."""
-    frames, call_frames = evidence.stack(entry).frames, evidence.stack(call).frames
-    for depth in range(1, len(frames)):
-        if frames[:depth] == call_frames[:depth] or frames[depth].function.startswith("<"):
-            continue
-        # A module is called through its instance, so the caller does not spell the name of the method that runs.
-        if called_name(evidence.source.node_at(frames[depth - 1])) != frames[depth].function:
-            return depth - 1
-    return len(frames) - 1
+    depths = range(len(evidence.stack(entry).frames))
+    return max((depth for depth in depths if not evidence.is_in_module_call(entry, depth)), default=0)

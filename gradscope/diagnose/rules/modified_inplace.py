@@ -64,7 +64,7 @@ def _overwrite_finding(evidence: Evidence, call: Backward, index: int, overwrite
     targets = evidence.names_at(writer) if write and write.optimizer is None else []
     name = _name(evidence, overwrite, writer, node.stack) or next(iter(targets), "")
     what, op = named(name), ops.node_name(node.op).removeprefix("native_")
-    remedy, actor = _advise(evidence, call, overwrite, name)
+    remedy, actor = _advise(evidence, call, node.stack, overwrite, name)
     kept = "its result" if overwrite.slot.startswith("result") else what
     saved = evidence.site(node.stack, f"`{op}` saves {kept} here for its backward", "saved")
     written = evidence.site(writer, f"{what} is overwritten here{actor}", "written")
@@ -111,7 +111,9 @@ def _notes(overwrite: Overwrite) -> list[str]:
     return []
 
 
-def _advise(evidence: Evidence, call: Backward, overwrite: Overwrite, name: str) -> tuple[Remedy | str, str]:
+def _advise(
+    evidence: Evidence, call: Backward, saver: StackId, overwrite: Overwrite, name: str
+) -> tuple[Remedy | str, str]:
     """The remedy, and who wrote, as the end of a label."""
     write, tensor = overwrite.write, overwrite.tensor
     if write is None:
@@ -130,7 +132,8 @@ def _advise(evidence: Evidence, call: Backward, overwrite: Overwrite, name: str)
     if tensor.parameter is not None:
         return MoveWrite(name), ""
     if write.op == "__setitem__":
-        if tensor.view and not overwrite.slot.startswith("result"):
+        in_one_loop = set(evidence.loops(saver)) & set(evidence.loops(write.stack)) - set(evidence.loops(call.stack))
+        if tensor.view and in_one_loop and not overwrite.slot.startswith("result"):  # a table that is filled row by row
             return CloneSaved(name, "rows"), ""
         return write_to_part(evidence, write.stack, name), ""
     if write.op == ".data =" or ops.of_call(write.op).has(Trait.REFILLS):

@@ -16,6 +16,7 @@ from gradscope.remedies.old_graphs import DetachStored
 from gradscope.remedies.values import DetachUsed, NoGradForInference
 from gradscope.source.files import called_name
 from gradscope.source.flow import drops_value, follow
+from gradscope.source.readers import Readers
 from gradscope.source.syntax import receiver, text
 from gradscope.torch_errors import FailureKind, classify
 
@@ -60,7 +61,9 @@ def _refused(evidence: Evidence, failure: Failure, tensor: TensorFacts, consumer
     elif store is not None:
         label = f"stored in `{name}` here, with its graph"
         cause, refused = evidence.site(tensor.made, label, "stored", None, store.span), cause
-        is_number = not tensor.shape and consumer == "NumPy"
+        is_number = (
+            not tensor.shape and consumer == "NumPy" and Readers(evidence.source).accept_numbers(store.statement)
+        )
         remedy = DetachStored(name, "number" if is_number else "tensor", aliases=names)
     elif consumer == "deepcopy" and not is_direct:
         remedy = _advise_for_copied_module(evidence, tensor, name)

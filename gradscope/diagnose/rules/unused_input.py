@@ -87,12 +87,12 @@ def _cut_off(evidence: Evidence, failure: Failure, graph: Graph, sources: set[Pa
     """The input's value reaches the output, but without its graph."""
     paths = cuts.observed(evidence, {cut for node in graph.nodes for cut in node.cuts})
     paths += cuts.inferred(evidence, failure.stack)
-    path = cuts.likeliest(evidence, [path for path in paths if path.sources & sources and path.mark.kind != "frozen"])
+    path = cuts.likeliest(evidence, [path for path in paths if path.sources & sources and path.cut.kind != "frozen"])
     if path is None:
         return None
     account = cuts.account_of(evidence, path)
     why = f"{account.what} cuts the path"
-    return _Reason(why, account.cause, account.advice, account.names, account.sites, account.notes)
+    return _Reason(why, account.cause, account.remedy, account.names, account.sites, account.notes)
 
 
 def _not_in_output(evidence: Evidence, graph: Graph, tensor: TensorFacts, names: list[str]) -> _Reason:
@@ -108,7 +108,7 @@ def _not_in_output(evidence: Evidence, graph: Graph, tensor: TensorFacts, names:
                 f"call requires_grad_() on `{names[0]}` before the output is computed, and compute it from that tensor",
             )
         if stack is None:
-            span = evidence.birthplace(tensor.parameter)
+            span = evidence.creation_of(tensor.parameter, names[0])
             return _Reason(
                 f"the forward pass never uses {verb(names, 'it', 'them')}",
                 evidence.site(parameter.born, "made here, and never used", "born", None, span),

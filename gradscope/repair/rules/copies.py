@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gradscope.ops import Trait, of_call
 from gradscope.remedies.gradients import CloneGrad
-from gradscope.remedies.writes import CloneSaved
+from gradscope.remedies.writes import CloneSaved, CloneView
 from gradscope.repair.aliases import risk_of_rebinding, risk_of_result
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
@@ -188,4 +188,4 @@ def _is_operand(context: RepairContext, node: ast.expr) -> bool:
     return getattr(parent, "func", None) is not node and not asks_for_form(parent) and called_name(parent) != "clone"
 
 
-RULES = {CloneSaved: (clone_reads, write_to_copy, clone_saved), CloneGrad: (clone_gradient,)}
+RULES = {CloneSaved: (clone_reads, write_to_copy, clone_saved), CloneView: (clone_view,), CloneGrad: (clone_gradient,)}

@@ -5,9 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.diagnose import graphs
 from gradscope.diagnose.phrases import listed
-from gradscope.ops import node_stem
 from gradscope.remedies.old_graphs import Recompute
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
@@ -29,9 +27,6 @@ from gradscope.source.syntax import assigned, contains, text, uses_any
 _SAME_FIRST_ITERATION = UnchangedUntil(1, 1)
 _DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"}
 _RANDOM_MODULES = ("random.", "numpy.random.")
-_SUMS = {"Add", "Sub", "Sum", "Mean", "Neg"}
-_SCALINGS = {"Mul", "Div"}
-_COMPARISONS = ("Sub", "Loss", "KlDiv", "CrossEntropy", "Dist")
 
 
 def drop_cache(context: RepairContext) -> Iterator[Candidate]:
@@ -95,12 +90,6 @@ def move_into_loop(context: RepairContext) -> Iterator[Candidate]:
         yield from without_retaining(context, summary, moved_before(moving, anchor), SAME_FIRST_LOSS)
 
 
-def move_constant_term(context: RepairContext) -> Iterator[Candidate]:
-    """Detached, a term that is only added to the loss would have no effect at all."""
-    if _is_only_added(context):
-        yield from move_into_loop(context)
-
-
 def make_property(context: RepairContext) -> Iterator[Candidate]:
     statement = context.statement
     assert statement is not None
@@ -117,28 +106,6 @@ def make_property(context: RepairContext) -> Iterator[Candidate]:
         added = Replace(method, f"$0\n\n@property\ndef {target.attr}(self):\n    return $1", (method, statement.value))
         summary = f"make `{text(target)}` a property, so that it is computed each time"
         yield from without_retaining(context, summary, [removed(statement), added], SAME_FIRST_LOSS)
-
-
-def is_meant_as_constant(context: RepairContext) -> bool:
-    """With weights behind it that are trained, a value made before the loop may also be meant to follow them."""
-    graph, old = context.graph, context.survivors
-    if not any(map(context.evidence.is_trained, graphs.parameters_in(graph, graphs.upstream(graph, old)))):
-        return True
-    if _is_only_added(context):
-        return False
-    around_backward = [loop for _, loop in context.source.loops(context.frames("needed"))]
-    if any(loop in around_backward for _, loop in context.source.loops(context.frames("stored", "made"))):
-        return True  # it is made afresh for each round of updates, as a rollout is
-    pairs = [(node_stem(graph.nodes[new].op), node_stem(graph.nodes[at].op)) for new, at in graphs.border(graph, old)]
-    return all(producer == "Clone" or any(word in user for word in _COMPARISONS) for user, producer in pairs)
-
-
-def _is_only_added(context: RepairContext) -> bool:
-    graph, old = context.graph, context.survivors
-    onward = [graph.nodes[at] for at in graphs.downstream(graph, old) - old]
-    return all(
-        node_stem(node.op) in _SUMS or (node_stem(node.op) in _SCALINGS and len(node.inputs) == 1) for node in onward
-    )
 
 
 def _repeated_code(context: RepairContext) -> Iterator[ast.For | ast.While | ast.FunctionDef]:

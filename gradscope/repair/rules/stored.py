@@ -6,11 +6,10 @@ import ast
 from collections.abc import Iterator
 
 from gradscope.diagnose import graphs
-from gradscope.remedies.old_graphs import DetachStored, MakeConstant
+from gradscope.remedies.old_graphs import CollectWithoutGrad, DetachStored, MakeConstant
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import SAME_FIRST_LOSS, SAME_TRAINING, Candidate, Edit, suffixed, without_grad
 from gradscope.repair.rules.carried import detach_between_iterations, empty_container, without_retaining
-from gradscope.repair.rules.recompute import is_meant_as_constant, move_constant_term
 from gradscope.source.files import called_name, targets_of
 from gradscope.source.flow import drops_history, follow, last_word
 from gradscope.source.syntax import (
@@ -39,7 +38,7 @@ def detach_stored(context: RepairContext) -> Iterator[Candidate]:
 
 def make_constant(context: RepairContext) -> Iterator[Candidate]:
     """A target or a rollout that was computed before the loop."""
-    if context.statement is None or not is_meant_as_constant(context):
+    if context.statement is None:
         return
     statement, name = context.statement, context.name or "the value"
     callees = [context.source.scope_of(statement) for statement in context.statements(context.frames("stored", "made"))]
@@ -152,5 +151,6 @@ def _is_used_at_once(context: RepairContext, statement: ast.stmt) -> bool:
 
 RULES = {
     DetachStored: (detach_stored, detach_between_iterations, empty_container),
-    MakeConstant: (move_constant_term, make_constant),
+    MakeConstant: (make_constant,),
+    CollectWithoutGrad: (make_constant,),
 }
