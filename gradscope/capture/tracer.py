@@ -30,6 +30,7 @@ from gradscope.capture.collectors.overwrites import Overwrites
 from gradscope.capture.collectors.protocol import Collector, Collectors
 from gradscope.capture.collectors.reuses import Reuses
 from gradscope.capture.collectors.series import Series
+from gradscope.capture.collectors.watching import Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import Stamps
@@ -88,6 +89,7 @@ class Tracer:
         naming = Naming(gaps, user, variables, leaves)
         sites = CallSites(user, naming.of_module, gaps)
         stamps = Stamps(clock, sites)
+        watches = Watches(context, clock)
 
         archive = Archive(context, options.keep_iterations)
         snapshots = Snapshots(context, clock, stamps, leaves, naming)
@@ -126,6 +128,7 @@ class Tracer:
         ]
         if options.loss_log:
             listeners.append(LossLog(options.loss_log))
+        watches.add(listeners)
         collectors = Collectors(context, listeners)
         loop = Loop(context, clock, collectors, on_iteration)
 
@@ -136,7 +139,7 @@ class Tracer:
         accessors = Accessors(
             context, clock, sites, values, leaves, naming, cuts, gradients, movement, failures, dataflow
         )
-        mode_stack = ModeStack(context, Observer(context, clock, sites, failures, loop, dataflow, accessors))
+        mode_stack = ModeStack(context, Observer(context, clock, sites, failures, loop, dataflow, accessors, watches))
         stamper = Stamper(context, clock, sites, loop, mode_stack)
         engine = Engine(
             context, clock, sites, stamps, values, naming, walker, cuts, gradients,

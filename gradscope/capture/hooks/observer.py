@@ -13,6 +13,7 @@ from torch.nn import BatchNorm2d, Parameter
 from torch.overrides import TorchFunctionMode
 
 from gradscope.capture.collectors.failures import Failures
+from gradscope.capture.collectors.watching import OperationCall, Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import Stamp, stamp_of
@@ -45,6 +46,7 @@ class Observer(TorchFunctionMode):
         loop: Loop,
         dataflow: Dataflow,
         accessors: Accessors,
+        watches: Watches,
     ) -> None:
         self._context = context
         self._thread = context.thread
@@ -54,6 +56,7 @@ class Observer(TorchFunctionMode):
         self._loop = loop
         self._dataflow = dataflow
         self._accessors = accessors
+        self._watches = watches
         self._operations: dict[Any, Operation] = {}
 
     def __torch_function__(  # noqa: C901 - one more call for each operation would show in the step time
@@ -137,6 +140,10 @@ class Observer(TorchFunctionMode):
             finally:
                 thread.site = outer
 
+            watch = operation.watch
+            if watch is not None and (site not in watch.due or watch.due[site] <= clock.iteration):
+                watch.tell(OperationCall(operation.name, site, args, kwargs, result, caller))
+
             is_simple = clock.nodes != nodes and type(result) is Tensor
             if is_routine and is_simple and site.made < site.check_at and site.checkpoint is None:
                 seen_tensor_ids.add(id(result))
@@ -158,7 +165,7 @@ class Observer(TorchFunctionMode):
             raise
 
     def _learn(self, function: Callable[..., Any]) -> Operation:
-        operation = classify(function)
+        operation = classify(function, self._watches)
         if len(self._operations) < MOST_FUNCTIONS and type(function).__hash__ is not None:
             self._operations[function] = operation
         return operation

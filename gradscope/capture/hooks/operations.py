@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from gradscope import ops
+from gradscope.capture.collectors.watching import Watch, Watches
 from gradscope.capture.torchapi.internals import GRAD_MODE_SWITCH, PROFILER_BRACKETS, TENSOR_MODULE
 from gradscope.ops import Trait
 from gradscope.record.facts import CutKind
@@ -35,9 +36,10 @@ class Operation:
     singular: bool  # it can make NaN or inf from finite numbers
     additive: bool
     ordinary: bool  # it is neither inert nor special, and writes nothing
+    watch: Watch | None  # the collectors that chose to hear of it
 
 
-def classify(function: Callable[..., Any]) -> Operation:
+def classify(function: Callable[..., Any], watches: Watches) -> Operation:
     name, inert = _name_and_inertness(function)
     op = ops.of_call(name)
     special, writes = name in _SPECIAL, ops.writes_in_place(name)
@@ -56,6 +58,7 @@ def classify(function: Callable[..., Any]) -> Operation:
         cast=op.has(Trait.CASTS),
         singular=op.has(Trait.NONFINITE_RESULT),
         additive=op.has(Trait.ADDITIVE),
+        watch=None if inert or special else watches.of(name),
     )
 
 
