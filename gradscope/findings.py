@@ -44,7 +44,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Highlight:
-    """A node that the picture must show. `nonfinite` is the birthplace and `spread` a later victim."""
+    """A node that the picture must show. `nonfinite` first produces the value, and `spread` receives it."""
 
     node: int
     kind: Literal["failing", "origin", "carrier", "shared", "saved", "nonfinite", "spread", "flat", "held"]
@@ -114,6 +114,7 @@ class Dismissal:
     reason: str
     span: Span | None = None
     names: tuple[str, ...] = ()
+    record: int = 0  # an index into `Report.records`
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,11 @@ class Report:
         return finding.key(self.records[finding.record])
 
     @property
+    def alarms(self) -> list[Finding]:
+        """The errors and warnings."""
+        return [finding for finding in self.findings if finding.severity != "note"]
+
+    @property
     def iterations(self) -> int:
         return max(record.iterations for record in self.records)
 
@@ -140,7 +146,7 @@ class Report:
 
     @property
     def internal_errors(self) -> list[str]:
-        return list(dict.fromkeys(fault for record in self.records for fault in record.internal_errors))
+        return list(dict.fromkeys(error for record in self.records for error in record.internal_errors))
 
     @property
     def limits(self) -> list[str]:

@@ -47,7 +47,7 @@ class Run:
 
     @property
     def alarms(self):
-        return [finding for finding in self.report.findings if finding.severity != "note"]
+        return self.report.alarms
 
     def line(self, place):
         return self.source.splitlines()[place.line - 1]
@@ -93,7 +93,7 @@ def assert_explained(result, code, name="", advice=""):
     assert [finding.code for finding in result.alarms] == [code], (result.error, result.report.findings)
     finding = result.alarms[0]
     assert result.line(finding.cause).endswith("cause"), (result.line(finding.cause), finding.title)
-    assert name in " ".join(finding.names)
+    assert not name or name in finding.names, finding.names
     assert finding.help
     assert advice in finding.help
     return finding

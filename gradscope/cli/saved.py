@@ -31,26 +31,33 @@ class GraphFormat(str, Enum):
 def report(
     folder: Folder = DEFAULT_FOLDER,
     format: Annotated[ReportFormat, Option(help="What to write to stdout.")] = ReportFormat.text,
+    dismissed: Annotated[
+        bool, Option("--dismissed", help="List what was suspected and not reported, with the reasons.")
+    ] = False,
 ) -> None:
     """Print the report of a saved run again."""
-    from gradscope.render.json_report import report_data
+    from gradscope.render.json_report import dismissed_data, report_data
     from gradscope.render.markdown import report_markdown
     from gradscope.render.sarif import sarif_data
-    from gradscope.render.terminal import print_report
+    from gradscope.render.terminal import print_dismissed, print_report
     from gradscope.report.building import saved_pictures, saved_report
 
+    if dismissed and format not in (ReportFormat.text, ReportFormat.json):
+        raise GradscopeError(f"--dismissed is written as text or json, not as {format.value}")
     saved = saved_report(folder)
     graphs = saved_pictures(saved, folder)
-    if format is ReportFormat.text:
+    if dismissed and format is ReportFormat.json:
+        print(json.dumps(dismissed_data(saved), indent=2))
+    elif dismissed:
+        print_dismissed(saved, sys.stdout)
+    elif format is ReportFormat.text:
         print_report(saved, sys.stdout, None if graphs is None else folder, graphs or {})
     elif format is ReportFormat.markdown:
         sys.stdout.buffer.write(report_markdown(saved).encode())
+    elif format is ReportFormat.sarif:
+        print(json.dumps(sarif_data(saved), indent=2))
     else:
-        print(
-            json.dumps(
-                sarif_data(saved) if format is ReportFormat.sarif else report_data(saved, graphs or {}), indent=2
-            )
-        )
+        print(json.dumps(report_data(saved, graphs or {}), indent=2))
 
 
 def graph(

@@ -137,7 +137,8 @@ class _Diagnosis:
     def _dismissal(self, verdict: Verdict[Any]) -> Dismissal:
         assert verdict.excuse is not None
         names = tuple(self._evidences[verdict.record].owners(verdict.parameters))
-        return Dismissal(verdict.code, verdict.rule.suspects, verdict.excuse.reason, verdict.suspicion.span, names)
+        reason, span = verdict.excuse.reason, verdict.suspicion.span
+        return Dismissal(verdict.code, verdict.rule.suspects, reason, span, names, verdict.record)
 
 
 def _as_it_ended(finding: Finding, failure: Failure) -> Finding:

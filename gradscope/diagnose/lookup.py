@@ -19,9 +19,9 @@ def parameters_named(evidence: Evidence, name: str) -> list[ParameterId]:
     """`name` is a parameter or a module, in full or from any dot on. `blocks[0]` and `blocks.0` are the same."""
     names = [
         (index, text)
-        for index, one in enumerate(evidence.record.parameters)
-        if not is_template(one)
-        for text in (evidence.parameter_name(index), readable(one.other_name))
+        for index, parameter in enumerate(evidence.record.parameters)
+        if not is_template(parameter)
+        for text in (evidence.parameter_name(index), readable(parameter.other_name))
         if text
     ]
     for skipped in ((), _WRAPPING):
@@ -33,12 +33,14 @@ def parameters_named(evidence: Evidence, name: str) -> list[ParameterId]:
         raise GradscopeError(f"no parameter or module is called {name!r}: this run saw no parameters")
     if any(_holds(_parts(stack.module), _parts(name), anywhere=True) for stack in evidence.record.stacks):
         raise GradscopeError(f"the module {name!r} has no parameters")
-    raise GradscopeError(f"no parameter or module is called {name!r}: {_suggestions(name, [one for _, one in names])}")
+    raise GradscopeError(
+        f"no parameter or module is called {name!r}: {_suggestions(name, [text for _, text in names])}"
+    )
 
 
 def common_owner(names: list[str]) -> str:
     """The innermost module that holds all of these."""
-    return next((one for one in _prefixes(names[0])[::-1] if all(one in _prefixes(name) for name in names)), "")
+    return next((owner for owner in _prefixes(names[0])[::-1] if all(owner in _prefixes(name) for name in names)), "")
 
 
 def _parts(name: str, skipped: tuple[str, ...] = ()) -> list[str]:
@@ -60,12 +62,15 @@ def _suggestions(name: str, names: list[str]) -> str:
     """A name is also compared by its end, since that is enough to choose it."""
     wanted = _parts(name)
 
-    def likeness(one: str) -> float:
-        forms = {".".join(_parts(one)), ".".join(_parts(one)[-len(wanted) :])}
+    def likeness(candidate: str) -> float:
+        forms = {".".join(_parts(candidate)), ".".join(_parts(candidate)[-len(wanted) :])}
         return max(SequenceMatcher(None, ".".join(wanted), form).ratio() for form in forms)
 
-    known = sorted(dict.fromkeys(one for text in names for one in _prefixes(text)), key=lambda one: len(_parts(one)))
-    scores = {one: score for one in known if (score := likeness(one)) >= _LEAST_LIKENESS}
-    if nearest := sorted(scores, key=lambda one: -scores[one])[:MOST_SUGGESTIONS]:
+    known = sorted(
+        dict.fromkeys(candidate for text in names for candidate in _prefixes(text)),
+        key=lambda candidate: len(_parts(candidate)),
+    )
+    scores = {candidate: score for candidate in known if (score := likeness(candidate)) >= _LEAST_LIKENESS}
+    if nearest := sorted(scores, key=lambda candidate: -scores[candidate])[:MOST_SUGGESTIONS]:
         return f"the nearest {'names are' if len(nearest) > 1 else 'name is'} {', '.join(nearest)}"
     return f"the outermost names are {', '.join(known[: 2 * MOST_SUGGESTIONS])}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import deque
 
 from msgspec import structs
@@ -13,11 +14,14 @@ from gradscope.diagnose.lookup import common_owner, parameters_named
 from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.starvation import cuts_before
 from gradscope.findings import Answer, Report
+from gradscope.ops import node_name
 from gradscope.quantities import counted
 from gradscope.record.graph import ParameterId
 from gradscope.record.parameters import Origin, last_norm, origins
+from gradscope.record.status import ParameterStatus
 
 LONGEST_PATH = 8
+LONGEST_SUBJECT = 4  # names
 _ROLES = (
     ("filled by", ("backward", "assign")),
     ("changed by", ("modify",)),
@@ -32,60 +36,93 @@ def explain_parameter(report: Report, name: str) -> list[Answer]:
     groups: dict[tuple[Origin | None, str], list[ParameterId]] = {}
     for index in parameters_named(evidence, name):
         groups.setdefault((made.get(index), _verdict(evidence, report, index, index in crash_cuts)), []).append(index)
-    return [
-        Answer(_subject(evidence, group, made), verdict, _lines(evidence, group, crash_cuts.get(group[0])))
-        for (_, verdict), group in groups.items()
-    ]
+    answers = []
+    for group in groups.values():
+        subject, several = _subject(evidence, group, made)
+        verdict = _verdict(evidence, report, group[0], group[0] in crash_cuts, several)
+        answers.append(Answer(subject, verdict, _lines(evidence, group, crash_cuts.get(group[0]))))
+    return answers
 
 
 def _crash_cuts(evidence: Evidence) -> dict[ParameterId, cuts.CutPath]:
-    """Where each parameter's way ends, if the script died of a loss that has no history."""
+    """Where each parameter's path ends, if the script died of a loss that has no grad_fn."""
     found: dict[ParameterId, cuts.CutPath] = {}
     for failure in evidence.record.failures:
-        roots = [one for one in failure.operands if not one.requires_grad]
+        roots = [operand for operand in failure.operands if not operand.requires_grad]
         if failure.fatal and failure.backward is not None and roots:
-            seen = cuts.observed(evidence, roots[0].cuts) + cuts.inferred(evidence, failure.stack)
-            seen = [cut for cut in seen if cut.cut.kind != "frozen"]
-            while cut := cuts.likeliest(evidence, seen):
-                seen.remove(cut)
-                found = dict.fromkeys(cut.sources, cut) | found
+            paths = cuts.observed(evidence, roots[0].cuts) + cuts.inferred(evidence, failure.stack)
+            paths = [path for path in paths if path.cut.kind != "frozen"]
+            while path := cuts.likeliest(evidence, paths):
+                paths.remove(path)
+                found = dict.fromkeys(path.sources, path) | found
     return found
 
 
-def _subject(evidence: Evidence, group: list[ParameterId], made: dict[ParameterId, Origin]) -> str:
+def _subject(evidence: Evidence, group: list[ParameterId], made: dict[ParameterId, Origin]) -> tuple[str, bool]:
+    """The heading of an answer, and whether it names several modules."""
     names = list(dict.fromkeys(map(evidence.parameter_name, group)))
     origin = made.get(group[0])
     if origin is None:
-        return ", ".join(evidence.owners(group)) if len(names) > 1 else names[0]
+        owners = evidence.owners(group) if len(names) > 1 else names
+        return _abridged(owners), len(owners) > 1
     # With its namesakes in view, no module's name would cover just this group.
     alone = [
-        one if made.get(index, origin) == origin else structs.replace(one, name="", other_name="")
-        for index, one in enumerate(evidence.record.parameters)
+        parameter if made.get(index, origin) == origin else structs.replace(parameter, name="", other_name="")
+        for index, parameter in enumerate(evidence.record.parameters)
     ]
     owners = Evidence(structs.replace(evidence.record, parameters=alone)).owners(group)
-    subject = ", ".join(owners) if len(owners) > 1 else common_owner(names)
+    subject = _abridged(owners) if len(owners) > 1 else common_owner(names)
     times = f", {origin.models:,} times" if origin.models > 1 else ""
-    return f"{subject} (made at {evidence.place(origin.span)}{times})"
+    return f"{subject} (created at {evidence.place(origin.span)}{times})", len(owners) > 1
 
 
-def _verdict(evidence: Evidence, report: Report, index: ParameterId, cut_in_crash: bool) -> str:
-    one = evidence.record.parameters[index]
+def _abridged(names: list[str]) -> str:
+    """A list of modules, in which those that differ only in their indices stand as one: `blocks.*.norm`."""
+    if len(names) <= LONGEST_SUBJECT:
+        return ", ".join(names)
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"(?<=[.\[])\d+\b", "*", name), []).append(name)
+    shown = [pattern if len(members) > 1 else members[0] for pattern, members in alike.items()]
+    if len(shown) > LONGEST_SUBJECT:
+        shown[LONGEST_SUBJECT:] = ["..."]
+    return f"{', '.join(shown)} ({len(names):,} modules)"
+
+
+def _verdict(evidence: Evidence, report: Report, index: ParameterId, cut_in_crash: bool, several: bool = False) -> str:
+    status = evidence.statuses[index]
     for finding in report.findings:
         named = index in finding.parameters or (cut_in_crash and finding.fatal and finding.code == "graph-cut")
-        if finding.record == 0 and named and not (one.moved and finding.severity == "note"):
+        if finding.record == 0 and named and not (status.facts.moved and finding.severity == "note"):
             where = f" at {evidence.place(finding.cause.span)}" if finding.cause else ""
             return f"{finding.title} ({finding.code}{where})"
-    if not one.trainable:
-        return "it is frozen"
-    if not (one.gradients or one.differentiated):
-        return "it gets no gradient" + (", and is moved by hand" if one.moved else "")
-    if one.last_norm == 0:
-        return "its gradient has become zero" if one.had_nonzero_grad else "its gradient is always zero"
-    if math.isnan(last_norm(one) or 0):
-        return "its last gradient was NaN or infinite"
-    if one.moved:
-        return "it learns"
-    return "it gets a gradient and has not moved" + ("; look at the learning rate" if one.optimizers else "")
+    singular, plural = _state(status)
+    return plural if several else singular
+
+
+def _state(status: ParameterStatus) -> tuple[str, str]:
+    """How a parameter that no finding concerns has fared, said of one module and of several."""
+    facts = status.facts
+    if not facts.trainable:
+        return "it is frozen", "they are frozen"
+    if not status.got_gradient and facts.moved:
+        return "it gets no gradient, and is updated by hand", "they get no gradient, and are updated by hand"
+    if not status.got_gradient:
+        return "it gets no gradient", "they get no gradient"
+    if facts.last_norm == 0 and facts.had_nonzero_grad:
+        return "its gradient has become zero", "their gradients have become zero"
+    if facts.last_norm == 0:
+        return "its gradient is always zero", "their gradients are always zero"
+    if math.isnan(last_norm(facts) or 0):
+        return "its last gradient was NaN or infinite", "their last gradients were NaN or infinite"
+    if not status.stepped and facts.moved:
+        return "it is changed by the script, not by an optimizer", "they are changed by the script, not by an optimizer"
+    if not status.stepped:
+        return "it gets a gradient, but no optimizer steps it", "they get gradients, but no optimizer steps them"
+    if facts.moved:
+        return "it learns", "they learn"
+    advice = "look at the learning rate"
+    return f"it gets a gradient and has not moved; {advice}", f"they get gradients and have not moved; {advice}"
 
 
 def _lines(evidence: Evidence, group: list[ParameterId], crash_cut: cuts.CutPath | None) -> tuple[tuple[str, str], ...]:
@@ -98,14 +135,19 @@ def _lines(evidence: Evidence, group: list[ParameterId], crash_cut: cuts.CutPath
             lines.append((topic, ", ".join(places)))
     if norm := _norm(evidence, group):
         lines.append(("gradient norm", norm))
-    for blockage in record.blockages if any(one.last_norm == 0 for one in facts) else ():
-        if not set(group).isdisjoint(blockage.parameters):
-            where = f"`{graphs.spoken(blockage.op)}` at {evidence.place(blockage.stack)}"
+    ends_at_zero = any(parameter.last_norm == 0 for parameter in facts)
+    for blockage in record.blockages:
+        if ends_at_zero and not set(group).isdisjoint(blockage.parameters):
+            where = f"`{node_name(blockage.op)}` at {evidence.place(blockage.stack)}"
             lines.append(
                 ("zero from", f"{where} got a gradient and passed on only zeros, in iteration {blockage.iteration}")
             )
-    by_hand = [f"updated by hand at {evidence.place(one.updated)}" for one in facts if one.updated is not None][:1]
-    moved = sum(one.moved for one in facts)
+    by_hand = [
+        f"updated by hand at {evidence.place(parameter.updated)}"
+        for parameter in facts
+        if parameter.updated is not None
+    ][:1]
+    moved = sum(parameter.moved for parameter in facts)
     lines.append(("optimizer", "; ".join(_optimizers(evidence, group) + by_hand) or "none"))
     lines.append(("moved", "yes" if moved == len(facts) else f"{moved} of {len(facts)} tensors" if moved else "no"))
     return tuple(lines)
@@ -139,14 +181,14 @@ def _optimizers(evidence: Evidence, group: list[ParameterId]) -> list[str]:
         place = evidence.place(record.optimizers[index].born)
         places[place] = places.get(place, 0) + record.optimizers[index].steps
     return [
-        f"`{name}`{f' (made at {place})' if len(places) > 1 else ''}, {counted(count, 'step')}"
+        f"`{name}`{f' (created at {place})' if len(places) > 1 else ''}, {counted(count, 'step')}"
         for name, places in steps.items()
         for place, count in places.items()
     ]
 
 
-def _ending(evidence: Evidence, cut: cuts.CutPath) -> str:
-    return f"ends at {evidence.place(cut.cut.stack)}, where {cuts.account_of(evidence, cut).what} drops the history"
+def _ending(evidence: Evidence, path: cuts.CutPath) -> str:
+    return f"ends at {evidence.place(path.cut.stack)}, where {cuts.account_of(evidence, path).what} cuts the graph"
 
 
 def _path(evidence: Evidence, index: ParameterId) -> str:
@@ -163,23 +205,23 @@ def _path(evidence: Evidence, index: ParameterId) -> str:
             stack = evidence.stack(graph.nodes[at].stack)
             steps.setdefault(
                 f"{stack.module}{evidence.place(stack.span)}",
-                f"{stack.module or graphs.spoken(graph.nodes[at].op)} ({evidence.place(stack.span)})",
+                f"{stack.module or node_name(graph.nodes[at].op)} ({evidence.place(stack.span)})",
             )
             at = came_from[at]
         shown = list(steps.values())[::-1]
         if len(shown) > LONGEST_PATH:
             shown[3:-3] = [f"{len(shown) - 6} more"]
         return " -> ".join([*shown, f"backward ({evidence.place(call.stack)})"])
-    one = evidence.record.parameters[index]
-    for cut, _, _ in cuts_before(evidence, {index}):
-        return _ending(evidence, cut)
-    frozen = next((mark for mark in evidence.record.cuts if mark.kind == "frozen" and index in mark.sources), None)
-    if frozen is not None and not one.trainable:
+    parameter = evidence.record.parameters[index]
+    for path, _, _ in cuts_before(evidence, {index}):
+        return _ending(evidence, path)
+    frozen = next((cut for cut in evidence.record.cuts if cut.kind == "frozen" and index in cut.sources), None)
+    if frozen is not None and not parameter.trainable:
         return f"none: {listed(evidence.owners([index]))} is frozen at {evidence.place(frozen.stack)}"
-    if one.reached:
-        return f"it was in the graphs of {counted(one.reached, 'backward call')}, none of which the record kept"
+    if parameter.reached:
+        return f"it was in the graphs of {counted(parameter.reached, 'backward call')}, none of which the record kept"
     return (
         "none: no operation used it"
-        if one.used is None
-        else f"used at {evidence.place(one.used)}, and the result reaches no loss"
+        if parameter.used is None
+        else f"used at {evidence.place(parameter.used)}, and the result reaches no loss"
     )

@@ -20,11 +20,28 @@ def report_data(report: Report, graphs: Mapping[int, str] = {}) -> dict[str, Any
         "nodes": report.nodes,
         "incomplete": bool(report.internal_errors),
         "silenced": report.silenced,
+        "checked": list(report.checked),
+        "unchecked": list(report.unchecked),
         "findings": [
             _finding_data(finding, Sources(report.records[finding.record]), graphs.get(index))
             for index, finding in enumerate(report.findings)
         ],
     }
+
+
+def dismissed_data(report: Report) -> list[dict[str, Any]]:
+    """What `gradscope report --dismissed --format json` writes."""
+    return [
+        {
+            "code": dismissal.code,
+            "suspected": dismissal.suspected,
+            "reason": dismissal.reason,
+            "names": list(dismissal.names),
+            "file": dismissal.span and Sources(report.records[dismissal.record]).path(dismissal.span.file),
+            "line": dismissal.span and dismissal.span.line,
+        }
+        for dismissal in report.dismissed
+    ]
 
 
 def _finding_data(finding: Finding, sources: Sources, graph: str | None) -> dict[str, Any]:
@@ -38,6 +55,7 @@ def _finding_data(finding: Finding, sources: Sources, graph: str | None) -> dict
         "help": finding.help,
         "notes": list(finding.notes),
         "count": finding.count,
+        "chances": finding.chances or None,
         "ranks": list(finding.ranks),
         "graph": graph,
     }

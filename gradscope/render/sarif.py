@@ -31,8 +31,10 @@ def sarif_data(report: Report) -> dict[str, Any]:
 
 
 def _invocation(report: Report) -> dict[str, Any]:
-    notices = [("note" if topic == "limit" else "warning", text) for topic, text in wording.caveats(report)]
-    if not wording.saw_autograd(report):
+    notices = [
+        ("note" if topic in ("limit", "unchanged") else "warning", text) for topic, text in wording.caveats(report)
+    ]
+    if not wording.saw_autograd(report) or (report.exit_status and not report.alarms):
         notices.append(("warning", wording.verdict(report)))
     return {
         "executionSuccessful": not report.internal_errors,

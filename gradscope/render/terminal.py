@@ -9,6 +9,7 @@ from typing import TextIO
 from rich.text import Text
 
 from gradscope.findings import Finding, Report
+from gradscope.quantities import counted
 from gradscope.render import wording
 from gradscope.render.console import PLAIN_WIDTH, hanging, open_console, write, write_lines
 from gradscope.render.sources import Sources, excerpts
@@ -25,6 +26,23 @@ def print_report(report: Report, file: TextIO, out: Path | None = None, graphs: 
 
 def report_text(report: Report) -> str:
     return "".join(line.plain.rstrip() + "\n" for line in _report_lines(report, PLAIN_WIDTH, None, {}))
+
+
+def print_dismissed(report: Report, file: TextIO) -> None:
+    """List what the rules suspected and did not report, each with the reason."""
+    console = open_console(file)
+    sources = [Sources(record) for record in report.records]
+    lines: list[Text] = []
+    for dismissal in report.dismissed:
+        text = dismissal.suspected
+        if dismissal.names:
+            text += ": " + wording.some_of([f"`{name}`" for name in dismissal.names], 3)
+        lines += hanging(Text.assemble((f"dismissed[{dismissal.code}]", "bold"), ": "), text, console.width, indent=2)
+        if dismissal.span:
+            lines.append(Text.assemble(("  --> ", FRAME_STYLE), sources[dismissal.record].place(dismissal.span)))
+        lines += hanging(Text.assemble(("   = ", FRAME_STYLE), ("because: ", "bold")), dismissal.reason, console.width)
+        lines.append(Text())
+    write_lines(console, [*lines, Text(f"{counted(len(report.dismissed), 'suspicion')} dismissed.")])
 
 
 def print_explanation(markdown: str, file: TextIO) -> None:
@@ -86,13 +104,16 @@ def _closing(report: Report, width: int, out: Path | None, last_iteration: Path 
     if report.findings:
         style = _SEVERITY_STYLES[report.findings[0].severity]
     else:
-        style = "bold green" if seen else "bold yellow"
+        style = "bold green" if wording.is_healthy(report) else "bold yellow"
     # With no finding above it, nothing else tells this line from the script's own output.
     lead = Text("" if report.findings else "gradscope: ", "bold")
     lines = hanging(lead, wording.verdict(report), width, style, indent=2)
+    coverage = wording.coverage(report)
+    for topic, text in coverage:
+        lines += hanging(Text(f"{topic}: ", "bold"), text, width, indent=2)
     if out and seen:
         page = wording.printable(f"Open {out / 'report.html'}")
-        if lines[-1].cell_len + 1 + len(page) <= width:
+        if not coverage and lines[-1].cell_len + 1 + len(page) <= width:
             lines[-1].append(f" {page}")
         else:
             lines.append(Text(page))

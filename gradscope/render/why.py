@@ -18,9 +18,16 @@ def print_answers(answers: Iterable[Answer], file: TextIO) -> None:
     for answer in answers:
         if lines:
             lines.append(Text())
-        subject = Text.assemble((printable(answer.subject), "bold cyan"), ": ")
-        lines += hanging(subject, answer.verdict, console.width, "bold", indent=2)
+        lines += _heading(answer, console.width)
         column = max((len(topic) for topic, _ in answer.lines), default=0)
         for topic, text in answer.lines:
             lines += hanging(Text(f"  {printable(topic):<{column}}  ", "blue"), text, console.width)
     write_lines(console, lines)
+
+
+def _heading(answer: Answer, width: int) -> list[Text]:
+    *full, last = hanging(Text(), answer.subject, width - 1, "bold cyan", indent=2)
+    last.append(": ")
+    if last.cell_len > width // 2:
+        return [*full, last, *hanging(Text("  "), answer.verdict, width, "bold")]
+    return [*full, *hanging(last, answer.verdict, width, "bold", indent=2)]

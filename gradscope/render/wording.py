@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections import Counter
 
-from gradscope.findings import Finding, Report
+from gradscope.findings import SEVERITIES, Finding, Report
 from gradscope.quantities import counted
 from gradscope.record.graph import Shape
+from gradscope.record.keys import ParameterKey, parameter_keys
+from gradscope.record.status import parameter_statuses
+
+NEVER_CHECKED = "whether the data, the model and the hyperparameters suit the task"
+_INTERRUPTED = 130  # the exit status after Ctrl-C
 
 # Control characters steer terminals, direction marks reorder text, and XML or UTF-8 cannot hold the rest.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -58,41 +64,100 @@ def saw_autograd(report: Report) -> bool:
     return bool(report.nodes or report.findings or any(record.calls for record in report.records))
 
 
+def is_healthy(report: Report) -> bool:
+    """Whether the run ended well and was traced in full, with nothing to report."""
+    return saw_autograd(report) and not (report.findings or report.exit_status or report.internal_errors)
+
+
 def verdict(report: Report) -> str:
     """The run in one sentence."""
     if not saw_autograd(report):
         return "No autograd was seen: the script built no graph, so nothing was checked."
-    severities: Counter[str] = Counter(finding.severity for finding in report.findings)
-    tally = [counted(severities[name], name) for name in ("error", "warning", "note") if severities[name]]
-    extent = counted(report.iterations, "iteration") if report.iterations else counted(report.nodes, "autograd node")
-    if not tally and report.iterations:
-        extent += f" ({counted(report.nodes, 'autograd node')})"
+    severities = Counter(finding.severity for finding in report.findings)
+    tally = ", ".join(counted(severities[name], name) for name in SEVERITIES if severities[name])
+    extent = counted(report.nodes, "autograd node")
+    if report.iterations and tally:
+        extent = counted(report.iterations, "iteration")
+    elif report.iterations:
+        extent = f"{counted(report.iterations, 'iteration')} ({extent})"
     if len(report.records) > 1:
         extent += f" of {len(report.records)} processes"
     silenced = f"; {report.silenced:,} silenced" if report.silenced else ""
-    return f"{', '.join(tally) or 'No problems found'} in {extent}{silenced}."
+    if report.exit_status and not report.alarms:
+        cause = "" if report.silenced else "; no cause was found in autograd"
+        return f"The run {_ending(report.exit_status)} after {extent}{cause}{'; ' if tally else ''}{tally}{silenced}."
+    return f"{tally or _nothing_found(report)} in {extent}{silenced}."
+
+
+def _ending(exit_status: int) -> str:
+    if exit_status < 0 or exit_status == _INTERRUPTED:
+        return "was interrupted"
+    return f"failed with exit status {exit_status}"
+
+
+def _nothing_found(report: Report) -> str:
+    if report.internal_errors:
+        return "No findings from an incomplete trace"
+    if report.exit_status is None:
+        return "No findings so far"
+    return "No problems found"
+
+
+def coverage(report: Report) -> list[tuple[str, str]]:
+    """What a verdict with no error or warning rests on, as topic and text."""
+    if report.alarms or not saw_autograd(report) or not (report.checked or report.unchecked):
+        return []
+    unchecked = NEVER_CHECKED
+    if report.unchecked:
+        unchecked = f"{', '.join(report.unchecked)} (too little of the run was seen); {NEVER_CHECKED}"
+    lines = [("checked", ", ".join(report.checked)), ("not checked", unchecked)]
+    return [(topic, text) for topic, text in lines if text]
 
 
 def caveats(report: Report) -> list[tuple[str, str]]:
     """Why the verdict may not be the whole truth, as topic and text."""
     found = [
-        ("incomplete", f"gradscope itself failed, so findings may be missing: {fault}")
-        for fault in report.internal_errors
+        ("incomplete", f"gradscope itself failed, so findings may be missing: {error}")
+        for error in report.internal_errors
     ]
     if report.exit_status is None:
         found.append(("unfinished", "the run has not ended, or was killed; this is what had been recorded by then"))
-    elif report.exit_status == 1 and saw_autograd(report) and not (report.findings or report.silenced):
-        found.append(("failed", "the run ended with an error, for which no cause in autograd was found"))
+    if unchanged := _unchanged_parameters(report):
+        found.append(("unchanged", unchanged))
     found += [("no effect", text) for text in report.ineffective]
     return found + [("limit", limit) for limit in report.limits]
+
+
+def _unchanged_parameters(report: Report) -> str:
+    """How many stepped parameters moved in no process, unless errors and warnings account for all of them."""
+    stepped: set[ParameterKey] = set()
+    moved: set[ParameterKey] = set()
+    keys = [parameter_keys(record) for record in report.records]
+    for record, record_keys in zip(report.records, keys, strict=True):
+        for key, status in zip(record_keys, parameter_statuses(record), strict=True):
+            if status.expects_gradient:
+                stepped.add(key)
+                if not status.never_moved:
+                    moved.add(key)
+    explained = {keys[finding.record][index] for finding in report.alarms for index in finding.parameters}
+    unchanged = stepped - moved
+    if unchanged <= explained or any(finding.fatal for finding in report.findings):
+        return ""
+    text = f"{len(unchanged):,} of {counted(len(stepped), 'parameter')} in an optimizer never moved"
+    if names := sorted(key.name for key in unchanged - explained if key.name):
+        text += f"; try `gradscope why {shlex.quote(names[0])}`"
+    return text
 
 
 def occurrence(finding: Finding) -> str:
     """How often and in which processes a finding was seen; empty for once, in the only process."""
     parts = []
-    if finding.count > 1:
-        first = "" if finding.iteration is None else f", first in iteration {finding.iteration}"
-        parts.append(f"{finding.count:,} times{first}")
+    if finding.count <= finding.chances > 1:
+        parts.append(f"in {finding.count:,} of {counted(finding.chances, finding.unit)}")
+    elif finding.count > 1:
+        parts.append(f"{finding.count:,} times")
+    if parts and finding.iteration is not None:
+        parts.append(f"first in iteration {finding.iteration}")
     if finding.ranks:
         ranks = some_of([str(rank) for rank in finding.ranks], 8)
         parts.append(f"on rank{'s' if len(finding.ranks) > 1 else ''} {ranks}")

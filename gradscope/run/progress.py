@@ -9,6 +9,7 @@ from collections.abc import Callable
 from gradscope.capture.handle import TracerHandle
 from gradscope.findings import Report
 from gradscope.process.shadowing import own_imports
+from gradscope.record.keys import FindingKey
 from gradscope.record.model import Record
 from gradscope.run.plan import Plan
 from gradscope.run.terminal import Terminal
@@ -24,7 +25,7 @@ class Progress:
         self._build_report: Callable[[list[Record], None], Report] | None = None
         self._next_redraw: float | None = None
         self._rank: int | None = None
-        self._seen: set[tuple[str, str]] = set()
+        self._seen: set[FindingKey] = set()
         self._announcements: list[str] = []
         self._alarms = 0
 
@@ -40,16 +41,15 @@ class Progress:
         self._rank = record.process.rank
         if self._build_report is None:
             return False
-        findings = self._build_report([record], None).findings
-        alarms = [finding for finding in findings if finding.severity != "note"]
-        self._alarms = len(alarms)
-        for finding in alarms:
-            place = f" ({os.path.basename(finding.cause.file)}:{finding.cause.line})" if finding.cause else ""
-            if (finding.code, place) not in self._seen:
-                self._seen.add((finding.code, place))
+        report = self._build_report([record], None)
+        self._alarms = len(report.alarms)
+        for finding in report.alarms:
+            if report.key_of(finding) not in self._seen:
+                self._seen.add(report.key_of(finding))
+                place = f" ({os.path.basename(finding.cause.file)}:{finding.cause.line})" if finding.cause else ""
                 rank = "" if self._rank is None else f"rank {self._rank}: "
                 self._announcements.append(f"{rank}{finding.severity}[{finding.code}]: {finding.title}{place}")
-        return any(finding.code in self._plan.stop_on for finding in findings)
+        return any(finding.code in self._plan.stop_on for finding in report.findings)
 
     def show(self, iteration: int, tracing: TracerHandle) -> None:
         if not self._terminal.interactive:

@@ -140,7 +140,7 @@ def test_a_note_is_brief():
 
 def test_a_failure_that_no_finding_explains_is_stated():
     records = (blocks_record(1),)
-    assert "failed: the run ended with an error" in report_text(Report(records, (), exit_status=1))
+    assert "The run failed with exit status 1 after 1 iteration" in report_text(Report(records, (), exit_status=1))
     assert "failed" not in report_text(Report(records, (finding_with(fatal=True),), exit_status=1))
 
 

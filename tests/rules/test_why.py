@@ -112,9 +112,9 @@ def test_two_models_of_one_name_stay_apart(second):
     lines = [number for number, line in enumerate(result.source.splitlines(), 1) if line.startswith("model =")]
     old, new = explain_parameter(result.report, "model")
     for answer, line in zip((old, new), lines, strict=True):
-        assert answer.subject.startswith("model (made at ")
+        assert answer.subject.startswith("model (created at ")
         assert answer.subject.endswith(f":{line})")
-    assert dict(old.lines)["optimizer"].count("`opt` (made at") == 2
+    assert dict(old.lines)["optimizer"].count("`opt` (created at") == 2
     assert dict(new.lines)["optimizer"] == "`opt`, 4 steps"
     rows = parameter_rows(result.report)
     assert {row.optimizers for row in rows} == {"opt"}
@@ -143,7 +143,7 @@ def test_a_cut_that_ended_the_script():
     """)
     (answer,) = explain_parameter(result.report, "model[0]")
     assert "graph-cut" in answer.verdict
-    assert "where `argmax` drops the history" in dict(answer.lines)["path"]
+    assert "where `argmax` cuts the graph" in dict(answer.lines)["path"]
 
     (finding,) = result.report.findings
     picture = story_picture(result.record, finding, finding.excerpt)

@@ -13,7 +13,7 @@ from typing import Any
 from gradscope.api.notebook.timed import keep_timed_source
 from gradscope.api.watching import Watching
 from gradscope.capture.handle import TracerHandle
-from gradscope.findings import Finding, Report
+from gradscope.findings import Report
 from gradscope.process.tracebacks import hide_own_frames
 from gradscope.record.facts import Failure
 from gradscope.render.terminal import report_text
@@ -94,12 +94,8 @@ class _CellWatcher:
         self._past_failures = deepcopy(failures)
         record.internal_errors = [fault for fault in record.internal_errors if fault not in self._shown]
         report = build_report([record], None)
-        alarms = [finding for finding in report.findings if finding.severity != "note"]
-        fresh = tuple(finding for finding in alarms if finding.fatal or _identity(finding) not in self._shown)
-        self._shown.update(map(_identity, fresh), record.internal_errors)
+        fresh = tuple(
+            finding for finding in report.alarms if finding.fatal or report.key_of(finding) not in self._shown
+        )
+        self._shown.update(map(report.key_of, fresh), record.internal_errors)
         return replace(report, findings=fresh, exit_status=0)
-
-
-def _identity(finding: Finding) -> Hashable:
-    # Not the file: a cell gets a new name each time it is run.
-    return finding.code, finding.names, finding.cause and finding.cause.line

@@ -11,6 +11,7 @@ from gradscope.quantities import bytes_text
 from gradscope.record.model import Record
 from gradscope.record.parameters import Origin, is_template, last_norm, origins
 from gradscope.record.places import Span
+from gradscope.record.status import parameter_statuses
 from gradscope.record.training import Parameter
 from gradscope.render.graphs.labels import saved_rows
 from gradscope.render.graphs.picture import BADGE_STYLES, Box
@@ -42,16 +43,17 @@ def parameter_rows(report: Report) -> list[ParameterRow]:
     record = report.records[0]
     concerned: dict[int, list[int]] = {}
     for number, finding in enumerate(report.findings, 1):
-        for parameter in finding.parameters if finding.record == 0 else ():
-            concerned.setdefault(parameter, []).append(number)
-    made, sources = origins(record), Sources(record)
+        if finding.record == 0:
+            for parameter in finding.parameters:
+                concerned.setdefault(parameter, []).append(number)
+    made, sources, statuses = origins(record), Sources(record), parameter_statuses(record)
     rows = [
         ParameterRow(
             printable(parameter.name) or "unnamed",
             _origin_text(record, parameter, made.get(index), sources),
             shape_text(parameter.shape),
             parameter.trainable,
-            bool(parameter.gradients or (parameter.differentiated and parameter.reached)),
+            statuses[index].got_gradient,
             _norm_text(last_norm(parameter)),
             _optimizer_names(record, parameter),
             parameter.moved,
@@ -68,17 +70,19 @@ def _origin_text(record: Record, parameter: Parameter, origin: Origin | None, so
     span = origin.span if origin else None
     if not parameter.name and parameter.born is not None:
         span = record.stacks[parameter.born].span
-    return printable(f"made at {sources.short_place(span)}") if span else ""
+    return printable(f"created at {sources.short_place(span)}") if span else ""
 
 
 def _norm_text(norm: float | None) -> str:
-    return "" if norm is None else "NaN or inf" if math.isnan(norm) else f"{norm:.3g}"
+    if norm is None:
+        return ""
+    return "NaN or inf" if math.isnan(norm) else f"{norm:.3g}"
 
 
 def _optimizer_names(record: Record, parameter: Parameter) -> str:
     """An optimizer gets its name at its first step, so one that never took any is given only if there is no other."""
     optimizers = [record.optimizers[index] for index in parameter.optimizers]
-    names = [one.name for one in optimizers if one.name] or [one.kind for one in optimizers]
+    names = [facts.name for facts in optimizers if facts.name] or [facts.kind for facts in optimizers]
     return printable(", ".join(dict.fromkeys(names)))
 
 
