@@ -5,6 +5,7 @@ import gc
 import io
 import itertools
 import linecache
+import re
 import sys
 import textwrap
 import types
@@ -88,12 +89,17 @@ def run(body, traced=True, prelude=PRELUDE, options=None, faults=0):
     return Run(source, output.getvalue(), error, report)
 
 
+def has_name(finding, name):
+    """Whether it is one of the finding's names, or whole parts of one: `rows` of `self.rows`, but not `row`."""
+    return any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", given) for given in finding.names)
+
+
 def assert_explained(result, code, name="", advice=""):
     """The only alarm has this code, and blames the line whose comment ends in `cause`."""
     assert [finding.code for finding in result.alarms] == [code], (result.error, result.report.findings)
     finding = result.alarms[0]
     assert result.line(finding.cause).endswith("cause"), (result.line(finding.cause), finding.title)
-    assert not name or name in finding.names, finding.names
+    assert not name or has_name(finding, name), finding.names
     assert finding.help
     assert advice in finding.help
     return finding

@@ -14,6 +14,7 @@ from gradscope.diagnose.judge import Described, Judge
 from gradscope.diagnose.registry import CRASH_RULES, SILENT_RULES
 from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
 from gradscope.findings import SEVERITIES, Dismissal, Finding, Report
+from gradscope.process.tracebacks import print_if_debugging
 from gradscope.record.facts import Failure
 from gradscope.record.keys import FindingKey
 from gradscope.record.model import Record
@@ -63,6 +64,7 @@ class _Diagnosis:
         try:
             yield
         except Exception as error:
+            print_if_debugging(error)
             self._rule_errors.setdefault(record, f"a rule failed with {type(error).__name__}: {error}")
 
     def _crashes(self) -> Iterator[Finding]:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from gradscope.ops import Trait, node_name, node_stem, of_node
+from gradscope.ops import Trait, of_node
 from gradscope.record.graph import Graph, Node, ParameterId
-
-operation = node_stem
-spoken = node_name
 
 
 def is_view(node: Node) -> bool:

@@ -47,7 +47,7 @@ class Judge:
     def blindness(self, rule: Rule[Any], record: int) -> Excuse | None:
         """Why a rule cannot trust what it finds in a record, if there is a reason."""
         for gap in self._evidences[record].record.gaps:
-            if gap.kind in rule.blinded_by:
+            if gap.kind in rule.blinded_by or (rule.rests_on_absence and gap.kind == "operations"):
                 return Excuse("dismissed", f"the record is incomplete ({gap.message or gap.kind})")
         observed = max(evidence.record.observed_iterations for evidence in self._evidences)
         if rule.rests_on_absence and not self._ended_well and observed < ITERATIONS_FOR_ABSENCE:

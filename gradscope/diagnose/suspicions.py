@@ -64,7 +64,8 @@ class Rule(Generic[Details]):
     unit: str = "iteration"  # of `seen` and `chances`
     least_seen: int = 1
     excuses: tuple[ParameterExcuse, ...] = ()
-    rests_on_absence: bool = False  # it claims that something never happened, which a short failed run cannot show
+    # It claims that something never happened, which neither a short failed run nor one without operations can show.
+    rests_on_absence: bool = False
     blinded_by: tuple[GapKind, ...] = ()  # with such a gap in the record, its suspicions are dismissed
     # Codes or kinds that can be its root cause. Such a finding replaces this one if it covers the same parameters,
     # or, where this one has no parameters, if it ended the script.

@@ -10,18 +10,17 @@ from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.uses import any_use
 from gradscope.ops import node_stem
-from gradscope.record.graph import Backward, Graph, Node
+from gradscope.record.graph import Backward, Graph
 from gradscope.source.flow import Flow
 
 _SUMS = {"Add", "Sub", "Rsub", "Stack", "Cat"}
-_LINEAR = {"Neg", "Mean", "Sum", "ToCopy", "Clone"}
 
 
 def sums_in(graph: Graph) -> set[int]:
     """The additions from which only linear steps lead to the loss."""
 
     def is_linear(index: int) -> bool:
-        return _is_linear(graph.nodes[index])
+        return graphs.is_linear(graph.nodes[index])
 
     spine = graphs.upstream(graph, filter(is_linear, graph.roots), is_linear)
     below = graphs.upstream(graph, {child for index in spine for child in graph.nodes[index].inputs} - spine)
@@ -38,14 +37,9 @@ def _constants_in(evidence: Evidence, graph: Graph) -> set[int]:
                 any_use(evidence, history.events) for history in evidence.histories[node.parameter]
             )
             onward = graphs.downstream(graph, users[index])
-            if not wanted and onward & sums and all(_is_linear(graph.nodes[later]) for later in onward):
+            if not wanted and onward & sums and all(graphs.is_linear(graph.nodes[later]) for later in onward):
                 sums = sums | {index}
     return sums
-
-
-def _is_linear(node: Node) -> bool:
-    op = node_stem(node.op)
-    return op in _SUMS | _LINEAR or graphs.is_view(node) or (op in ("Mul", "Div") and len(node.inputs) == 1)
 
 
 def dead_terms(evidence: Evidence) -> Iterator[tuple[CutPath, Backward, int]]:

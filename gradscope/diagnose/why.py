@@ -77,12 +77,12 @@ def _subject(evidence: Evidence, group: list[ParameterId], made: dict[ParameterI
 
 
 def _abridged(names: list[str]) -> str:
-    """A list of modules, in which those that differ only in their indices stand as one: `blocks.*.norm`."""
+    """A list of modules, in which those that differ only in their first index stand as one: `blocks.*.norm`."""
     if len(names) <= LONGEST_SUBJECT:
         return ", ".join(names)
     alike: dict[str, list[str]] = {}
     for name in names:
-        alike.setdefault(re.sub(r"(?<=[.\[])\d+\b", "*", name), []).append(name)
+        alike.setdefault(re.sub(r"(?<=[.\[])\d+\b", "*", name, count=1), []).append(name)
     shown = [pattern if len(members) > 1 else members[0] for pattern, members in alike.items()]
     if len(shown) > LONGEST_SUBJECT:
         shown[LONGEST_SUBJECT:] = ["..."]

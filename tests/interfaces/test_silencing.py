@@ -57,7 +57,7 @@ def test_a_launcher_is_not_counted_among_the_processes():
     launcher = Record(process=Process(first=True), stacks=[Stack()], failures=[failure], internal_errors=["unreadable"])
     ranks = [Record(process=Process(rank=rank, exit_status=1), nodes=1) for rank in range(2)]
     report = reporting.build_report([launcher, *ranks], 1)
-    assert "of 2 processes" in report_text(report)
+    assert "of 2 processes" in " ".join(report_text(report).split())
     assert report.internal_errors == ["unreadable"]
 
     failure.backward = Backward(0, 1, "backward")

@@ -26,9 +26,18 @@ def report_at(file, directory="/project"):
 def test_report_json_keeps_its_contract():
     data = json.loads(json.dumps(report_data(stale_report(), {0: "stale-graph-1.svg"})))
     (finding,) = data.pop("findings")
-    assert data == {"schema": 1, "exit_status": 1, "iterations": 2, "nodes": 11, "incomplete": False, "silenced": 0}
+    assert data == {
+        "schema": 1,
+        "exit_status": 1,
+        "iterations": 2,
+        "nodes": 11,
+        "incomplete": False,
+        "silenced": 0,
+        "checked": [],
+        "unchecked": [],
+    }
     assert list(finding) == [
-        "code", "severity", "title", "cause", "sites", "names", "help", "notes", "count", "ranks", "graph",
+        "code", "severity", "title", "cause", "sites", "names", "help", "notes", "count", "chances", "ranks", "graph",
     ]  # fmt: skip
     assert finding["sites"][1] == {"file": "train.py", "line": 8, "label": "freed here", "iteration": 1}
     assert (finding["cause"]["line"], finding["names"], finding["graph"]) == (6, ["hidden"], "stale-graph-1.svg")

@@ -131,7 +131,7 @@ def test_a_run_without_autograd_is_not_called_healthy():
 def test_a_note_is_brief():
     report = stale_report()
     note = replace(report.findings[0], severity="note", title="may be meant")
-    assert report_text(replace(report, findings=(note,))).splitlines() == [
+    assert report_text(replace(report, findings=(note,), exit_status=0)).splitlines() == [
         "note[stale-graph]: may be meant",
         "  --> train.py:6",
         "1 note in 2 iterations.",

@@ -161,3 +161,26 @@ def test_norms(report):
     assert dict(explain_parameter(spoiled, "model.bias")[0].lines)["gradient norm"] == "NaN or inf at the end"
     norms = {row.name: row.norm for row in parameter_rows(spoiled)}
     assert (norms["model.bias"], norms["spare.bias"]) == ("NaN or inf", "")
+
+
+def test_a_long_list_of_modules_is_abridged_and_spoken_of_in_the_plural():
+    report = run("""
+        blocks = [nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4).requires_grad_(False)) for _ in range(9)]
+        model = nn.Sequential(*blocks)
+        model(x).sum().backward()
+    """).report
+    frozen = next(answer for answer in explain_parameter(report, "model") if "frozen" in answer.verdict)
+    assert (frozen.subject, frozen.verdict) == ("model.*.1 (9 modules)", "they are frozen")
+
+
+def test_only_what_an_optimizer_moves_is_said_to_learn():
+    report = run("""
+        model = mlp()
+        for _ in range(3):
+            model.zero_grad(); model(x).sum().backward()
+            with torch.no_grad():
+                for p in model.parameters():
+                    p.mul_(0.9)
+    """).report
+    (answer,) = explain_parameter(report, "model")
+    assert answer.verdict == "it is changed by the script, not by an optimizer"

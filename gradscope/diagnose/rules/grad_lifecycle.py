@@ -216,8 +216,7 @@ def _is_trunk(evidence: Evidence, parameters: set[ParameterId], other_optimizer:
     """Whether the parameters come before the other optimizer's in its loss. A critic comes after them."""
     calls = evidence.record.calls
     heads = evidence.held_by(other_optimizer)
-    own = next(call for call in calls if call.first.stack == own_backward)
-    if own.parameters & heads:
+    if any(call.first.stack == own_backward and call.parameters & heads for call in calls):
         return False
     return all(_feeds(evidence, call, parameters, heads) for call in calls if call.parameters & heads)
 
@@ -270,7 +269,7 @@ def _detect_side_effects(evidence: Evidence) -> Iterator[Suspicion[SideEffect]]:
         if step is None or step.optimizer is None:
             continue
         before = history.events[: history.events.index(step)]
-        calls = [event.stack for event in before if event.kind == "backward"]
+        calls = [event.stack for event in before if event.kind == "backward" and event.stack in filled]
         for stack in calls[:-1]:
             inputs = [index for index in sorted(filled[stack] - filled[calls[-1]]) if _is_read_input(evidence, index)]
             if inputs:
@@ -334,6 +333,7 @@ RULES = (
         _describe_leak,
         unit="step",
         excuses=(HOOKED,),
+        blinded_by=("gradient-events",),
         follows_from=("uncleared", "shared-gradient"),
         applies=has_updates,
     ),
@@ -347,6 +347,7 @@ RULES = (
         unit="step",
         least_seen=2,
         excuses=(HOOKED,),
+        blinded_by=("gradient-events",),
         follows_from=("uncleared", "leaked"),
         applies=has_updates,
     ),

@@ -215,7 +215,7 @@ RULES = (
         unit="backward call",
         least_seen=2,
         rests_on_absence=True,
-        blinded_by=("gradient-events",),
+        blinded_by=("gradient-events", "gradient-reads"),
         follows_from=("not-optimized", "nonfinite", "shared-gradient", "kept-gradient"),
         applies=has_updates,
     ),

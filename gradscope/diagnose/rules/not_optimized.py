@@ -369,7 +369,7 @@ _MISPLACED = Rule(
     unit="backward call",
     excuses=(HOOKED, MOVED),
     rests_on_absence=True,
-    blinded_by=("gradient-events",),
+    blinded_by=("gradient-events", "gradient-reads"),
     follows_from=("checkpoint", "shared-gradient"),
     applies=_has_steps,
 )
