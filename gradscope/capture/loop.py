@@ -36,14 +36,19 @@ class Loop:
         self._is_by_hand = False
         self._nodes_at_step_by_hand = 0
         self._stopped_at: int | None = None
+        self._guessed_iteration = 0  # it began in code that had not run before, such as a notebook's next cell
 
     @property
     def iterations(self) -> int:
         """How many iterations have begun."""
         if self._stopped_at is not None:
             return self._stopped_at
-        has_begun = self._clock.nodes != self._nodes_at_step_by_hand or self.last_update_site is not None
-        return self._clock.iteration if has_begun else self._clock.iteration - 1
+        clock = self._clock
+        if self.last_update_site is not None or clock.backward_depth:
+            return clock.iteration
+        if clock.nodes == self._nodes_at_step_by_hand or clock.iteration == self._guessed_iteration:
+            return clock.iteration - 1
+        return clock.iteration
 
     def before_operation(self, site: CallSite) -> None:
         """An operation that the observer sees is about to build nodes."""
@@ -88,7 +93,7 @@ class Loop:
         if not self._is_by_hand:
             self._clock.back_to_first_iteration()
             self._collectors.iterations_merged()
-        self._is_by_hand, self.last_update_site = True, None
+        self._is_by_hand, self.last_update_site, self._guessed_iteration = True, None, 0
         self._end(1)
         self.announce()
         self._nodes_at_step_by_hand = self._clock.nodes
@@ -126,6 +131,8 @@ class Loop:
         last = self.last_update_site
         if last is None or self._clock.backward_depth or not self._jumped_back(last, site):
             return 0
+        if not site.made and _have_no_common_caller(last, site):
+            self._guessed_iteration = self._clock.iteration + 1
         # One loop's last pass and the next loop's first have no jump between them.
         for earlier in self._update_sites:
             if earlier is not last and earlier in self._loop_ends and not self._jumped_back(earlier, site):
@@ -167,6 +174,12 @@ def _lies_before(site: CallSite, other: CallSite) -> bool:
         if position != other_position:
             return offset < other_offset
     return True
+
+
+def _have_no_common_caller(earlier: CallSite, later: CallSite) -> bool:
+    """Whether two calls come from different top-level code of the user's, so that no jump can be seen between them."""
+    first, second = earlier.stack.frames[:1], later.stack.frames[:1]
+    return bool(first and second) and first[0].function == second[0].function and first[0].file != second[0].file
 
 
 def _calls_back(earlier: CallSite, later: CallSite) -> bool:

@@ -27,7 +27,58 @@ h += 1
 try:
     h.sum().backward()
 except RuntimeError as error:
-    print(str(error).partition("Hint")[0])
+    print(error)
+=== a dict from locals() is left alone
+def build(width):
+    arguments = locals()
+    model = nn.Linear(4, width)
+    model(x).sum().backward()
+    return sorted(arguments)
+def loop(a, b):
+    model = nn.Linear(4, 1)
+    for name, value in vars().items():
+        if name != "model":
+            model(value).sum().backward()
+print(build(2), loop(x, x))
+=== the search for names runs no property, proxy or metaclass
+class Loud(type):
+    def __getattribute__(cls, name):
+        print("class", name)
+        return super().__getattribute__(name)
+class Lazy(metaclass=Loud):
+    __dict__ = property(lambda self: print("__dict__") or {})
+    __class__ = property(lambda self: print("__class__") or Lazy)
+    weights = property(lambda self: print("weights"))
+    def __getattr__(self, name):
+        print(name)
+class Watched(nn.Linear):
+    def __getattribute__(self, name):
+        reads.append(name)
+        return super().__getattribute__(name)
+class Tagged(torch.Tensor):
+    requires_grad = property(lambda self: print("requires_grad"))
+    grad_fn = property(lambda self: print("grad_fn"))
+reads = []
+lazy, unused, model, total = Lazy(), Watched(1, 1), mlp(), 0
+model.extra = torch.ones(1).as_subclass(Tagged)
+reads.clear()
+for _ in range(12):
+    loss = model(x).sum(); loss.backward(); total = total + loss
+print(reads)
+=== a debugger sees each line once
+import sys
+lines = []
+def debugger(frame, event, argument):
+    if event == "line" and frame.f_code.co_filename == step.__code__.co_filename:
+        lines.append(frame.f_lineno - step.__code__.co_firstlineno)
+    return debugger
+def step(model):
+    loss = model(x).exp().mul(2).sum()
+    loss.backward()
+model = mlp()
+step(model)
+sys.settrace(debugger); step(model); sys.settrace(None)
+print(lines)
 === NaN in backward raises nothing
 t = torch.zeros(2, requires_grad=True)
 (t.sqrt() * 0).sum().backward()

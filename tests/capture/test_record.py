@@ -216,3 +216,38 @@ def test_places_stay_right_when_the_call_tree_starts_anew(monkeypatch):
             h.sum().backward()
     """)
     assert_explained(result, "modified-inplace", "h")
+
+
+@pytest.mark.parametrize(("last_cell", "iterations"), [("model(x).mean()", 5), ("model(x).mean().backward()", 6)])
+def test_a_later_cell_is_an_iteration_only_if_it_trains(last_cell, iterations):
+    result = run(f"""
+        from programs import run_user_code
+        model = mlp(); optimizer = sgd(model)
+        loop = "for _ in range(5): optimizer.zero_grad(); model(x).sum().backward(); optimizer.step()"
+        for name, cell in (("<cell 1>", loop), ("<cell 2>", {last_cell!r})):
+            run_user_code(compile(cell, name, "exec"), globals())
+    """)
+    assert result.record.iterations == iterations
+
+
+def test_a_module_that_a_library_generates_is_not_the_users():
+    result = run("""
+        import importlib.util, tempfile
+        with tempfile.NamedTemporaryFile("w", prefix="conv_", suffix=".py") as file:
+            print("def propagate(values): return values.exp()", file=file, flush=True)
+            spec = importlib.util.spec_from_file_location("conv", file.name)
+            spec.loader.exec_module(generated := importlib.util.module_from_spec(spec))
+            generated.propagate(mlp()(x)).sum().backward()
+    """)
+    assert len(result.record.sources) == 1
+
+
+def test_a_write_to_the_base_of_an_unbind_is_explained():
+    result = run("""
+        values = torch.ones(4, requires_grad=True) * 1
+        first, second = values.unbind()[:2]
+        loss = first * second
+        values.mul_(2)  # cause
+        loss.backward()
+    """)
+    assert_explained(result, "modified-inplace")

@@ -49,6 +49,7 @@ class UserCode:
         if verdict is None:
             installed = file.startswith(self._library_folders) or not INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
             generated = file.startswith(_GENERATED) or f"{os.sep}torchinductor_" in file
+            generated = generated or _is_temporary_module(file, module)
             verdict = self._verdicts[file] = f"{module}.".startswith(self._include) or not (installed or generated)
         return verdict
 
@@ -63,6 +64,14 @@ class UserCode:
             text = "".join(linecache.getlines(filename))
             self.sources[key] = text.encode(errors="replace").decode()
         return key
+
+
+def _is_temporary_module(file: str, module: str) -> bool:
+    """Whether a library wrote this module to a temporary file, whose random name no import would find."""
+    folder, name = os.path.split(file)
+    # Not `gettempdir()`, which would settle the folder before the script has chosen one.
+    is_temporary = folder == getattr(sys.modules.get("tempfile"), "tempdir", None)
+    return is_temporary and module not in ("", "__main__", "__mp_main__", name.removesuffix(".py"))
 
 
 def frames_from(frame: FrameType | None) -> list[FrameType]:

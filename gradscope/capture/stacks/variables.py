@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from inspect import CO_OPTIMIZED
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -27,6 +27,7 @@ MOST_ALIASES = 12
 DEEPEST = 8
 _OPAQUE = (str, bytes, int, float, complex, type(None), type, ModuleType, range, FrameType)
 _MODULE_BOOKKEEPING = frozenset(vars(Module()))
+_TENSOR_ATTRIBUTES = frozenset({"requires_grad", "grad_fn", "grad", "is_leaf", "__getattribute__"})
 _WAYS_TO_LOCALS = frozenset({"locals", "f_locals", "getargvalues"})
 # Through the descriptors of `type` itself, since a metaclass can override both.
 _class_dict = vars(type)["__dict__"].__get__
@@ -95,7 +96,15 @@ def parts_of(value: Any) -> list[tuple[str, Any]]:
         parts = _items(value) + _attributes(value)
     except RuntimeError:  # another thread is changing it
         return []
-    return [(suffix, part) for suffix, part in parts if not issubclass(type(part), _OPAQUE)]
+    return [(suffix, part) for suffix, part in parts if not _is_opaque(type(part))]
+
+
+def _is_opaque(kind: type) -> bool:
+    """Whether the search leaves values of this type alone: plain data, and tensors that run code when they are read."""
+    if not issubclass(kind, Tensor):
+        return issubclass(kind, _OPAQUE)
+    subclasses = takewhile(lambda base: base is not Tensor, _class_mro(kind))
+    return any(not _TENSOR_ATTRIBUTES.isdisjoint(_class_dict(subclass)) for subclass in subclasses)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,7 +127,7 @@ def _roots(frames: list[FrameType]) -> Iterator[tuple[Name, Any]]:
     for index, scope in scopes:
         for text, value in scope.items():
             is_name = type(text) is str and text.isidentifier() and not text.startswith("__")
-            if is_name and text.strip("_0123456789") and not issubclass(type(value), _OPAQUE):
+            if is_name and text.strip("_0123456789") and not _is_opaque(type(value)):
                 yield Name(text, index), value
 
 
