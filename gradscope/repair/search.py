@@ -53,7 +53,7 @@ class Search:
 
     def _repair(self, finding: Finding, before: Trial, links: int) -> Repair | None:
         uncovering = []
-        for candidate, after in self._tried(finding, before):
+        for rank, (candidate, after) in enumerate(self._tried(finding, before)):
             checks = _outcome(finding, before, after)
             if all(check.passed for check in checks):  # the last checks can cost another run
                 checks.append(self._numbers(finding, candidate, before, after))
@@ -62,8 +62,13 @@ class Search:
             if self._accepts(checks):
                 return Repair((self._patch(candidate, before, after),), tuple(check.text for check in checks), after)
             fresh = new_findings(finding, before, after)
-            if fresh and links > 1 and _may_have_hidden(finding, candidate, before, fresh[0], after):
+            if not (fresh and links > 1 and _may_have_hidden(finding, candidate, before, fresh[0], after)):
+                continue
+            # The help's own patch, made on each line that has the fault, is better than another that hides them all.
+            if rank > 0 or not _are_alike(finding, fresh[0]):
                 uncovering.append((candidate, after))
+            elif repair := self._with_hidden(finding, candidate, before, after, links):
+                return repair
         # One fault can hide the next. Their patches then stand or fall together.
         for candidate, after in uncovering:
             if repair := self._with_hidden(finding, candidate, before, after, links):
@@ -168,13 +173,16 @@ def _may_have_hidden(finding: Finding, candidate: Candidate, before: Trial, fres
     retains = any(
         isinstance(edit, SetKeyword) and edit.name == "retain_graph" and edit.value for edit in candidate.edits
     )
-    is_sibling = fresh.code == finding.code and type(fresh.remedy) is type(finding.remedy)
     if after.report.key_of(fresh) == before.report.key_of(finding) and _operand(fresh) == _operand(finding):
         return False
     # Detaching can cut a graph, and rebinding a name can carry one into the next iteration.
     is_carried = isinstance(finding.remedy, OutOfPlace) and fresh.code == "stale-graph"
     may_be_caused = fresh.code == "graph-cut" or is_carried
-    return is_sibling or (finding.fatal and not retains and not may_be_caused)
+    return _are_alike(finding, fresh) or (finding.fatal and not retains and not may_be_caused)
+
+
+def _are_alike(finding: Finding, other: Finding) -> bool:
+    return other.code == finding.code and type(other.remedy) is type(finding.remedy)
 
 
 def _operand(finding: Finding) -> str:

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Iterable
 
 from gradscope.source.calls import Calls, argument_for, parameters_of
-from gradscope.source.files import FUNCTIONS, Source, called_name, is_dotted, targets_of
+from gradscope.source.files import FUNCTIONS, Source, called_name, targets_of
 from gradscope.source.flow import drops_history
 from gradscope.source.lifetimes import Lifetimes, is_local
 from gradscope.source.syntax import COLLECTORS, assigned, reads, receiver, shared_with, written_by
@@ -17,6 +17,7 @@ _CONTAINING = (
 )  # fmt: skip
 _RETURNS = (ast.Return, ast.Yield)
 _CONTAINER_METHODS = {*COLLECTORS, "items", "values", "get", "pop", "popleft", "clear", "copy"} - {"add"}
+_MAKERS = {"list", "dict", "deque", "defaultdict", "zeros"}
 _PASS_NUMBERS_ON = {"sum", "min", "max", "abs", "sorted", "list", "tuple", "dict", "reversed", "enumerate", "zip"}
 _TAKE_NUMBERS = {"len", "print", "float", "round", "str", "repr", "format"}
 _LIBRARIES_OF_NUMBERS = {"numpy", "math", "statistics", "matplotlib", "pandas", "json", "logging"}
@@ -157,9 +158,9 @@ class Readers:
         if isinstance(home, FUNCTIONS) and holder.id in parameters_of(home):
             return False
         bindings = [node for node in ast.walk(home) if isinstance(node, ast.Assign) and holder.id in assigned(node)]
-        return bool(bindings) and not any(
-            len(binding.targets) > 1 or any(map(is_dotted, shared_with(binding.value))) for binding in bindings
-        )
+        if not bindings or any(len(binding.targets) > 1 for binding in bindings):
+            return False
+        return all(_is_new(part) for binding in bindings for part in shared_with(binding.value))
 
     def _home_of(self, name: str, node: ast.AST) -> ast.AST:
         """The function or module whose variable it is."""
@@ -205,6 +206,13 @@ def _holders(node: ast.AST) -> list[ast.expr]:
         else:
             holders.append(target)
     return holders
+
+
+def _is_new(value: ast.expr) -> bool:
+    """A number, a result of arithmetic or an empty container: nothing that other code knows of."""
+    return isinstance(value, (ast.Constant, ast.BinOp)) or (
+        isinstance(value, ast.Call) and called_name(value) in _MAKERS
+    )
 
 
 def _is_backward_call(node: ast.AST) -> bool:

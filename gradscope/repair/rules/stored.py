@@ -16,6 +16,7 @@ from gradscope.source.syntax import (
     COLLECTORS,
     REFERENCES,
     asks_for_form,
+    assigned,
     brief,
     elements,
     is_in_place_call,
@@ -34,6 +35,23 @@ def detach_stored(context: RepairContext) -> Iterator[Candidate]:
             yield from without_retaining(context, summary, edits)
         else:
             yield Candidate(summary, edits, SAME_TRAINING)
+
+
+def detach_where_passed(context: RepairContext) -> Iterator[Candidate]:
+    """For a value that a call keeps, such as a logger's, so that the finding can only blame the line that makes it."""
+    statement = context.statement
+    if context.finding.code != "graph-growth" or not isinstance(statement, ast.Assign):
+        return
+    names = assigned(statement)
+    for later in context.source.following(statement):
+        for node in ast.walk(later):
+            if not (isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call)):
+                continue
+            arguments = (*call.args, *(passed.value for passed in call.keywords))
+            places = [part for argument in arguments for part in elements(argument) if text(part) in names]
+            if places and context.is_exclusive(node):
+                summary = f"pass {brief(places[0])} to {brief(call.func)} without its graph"
+                yield Candidate(summary, [suffixed(place, ".detach()") for place in places], SAME_TRAINING)
 
 
 def make_constant(context: RepairContext) -> Iterator[Candidate]:
@@ -150,7 +168,7 @@ def _is_used_at_once(context: RepairContext, statement: ast.stmt) -> bool:
 
 
 RULES = {
-    DetachStored: (detach_stored, detach_between_iterations, empty_container),
+    DetachStored: (detach_stored, detach_where_passed, detach_between_iterations, empty_container),
     MakeConstant: (make_constant,),
     CollectWithoutGrad: (make_constant,),
 }
