@@ -27,6 +27,7 @@ class Plan:
     include: tuple[str, ...] = ()
     keep_iterations: tuple[int, ...] = ()
     loss_log: str | None = None
+    study: str | None = None  # as in `TraceOptions`
 
     @staticmethod
     def inherited() -> Plan | None:
