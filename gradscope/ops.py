@@ -29,6 +29,7 @@ class Trait(enum.Flag):
     SINGULAR = enum.auto()  # its backward can turn a finite gradient into NaN or inf
     MASKS = enum.auto()  # it can drop a NaN from its result, and then passes a zero gradient to it
     FLAT = enum.auto()  # it keeps a grad_fn, and its derivative is zero everywhere
+    GATES = enum.auto()  # its derivative is zero for part of its range
     SAVES_RESULT = enum.auto()  # for its backward
     SAVES_NOTHING = enum.auto()
 
@@ -91,7 +92,9 @@ TABLE: tuple[Op, ...] = (
     Op("add", Trait.ADDITIVE | Trait.SAVES_NOTHING, calls=("radd", "iadd")),
     Op("sub", Trait.ADDITIVE | Trait.SAVES_NOTHING, calls=("rsub", "isub"), nodes=("Sub", "Rsub")),
     *_each("sum mean neg", Trait.SAVES_NOTHING),
-    *_each("relu sigmoid tanh log_softmax", Trait.SAVES_RESULT),
+    *_each("relu sigmoid tanh", Trait.SAVES_RESULT | Trait.GATES),
+    *_each("threshold hardtanh hardsigmoid hardswish clamp clamp_min clamp_max", Trait.GATES),
+    Op("log_softmax", Trait.SAVES_RESULT),
     Op("softmax", Trait.SAVES_RESULT | Trait.OVERFLOWS),
     Op(
         "div",

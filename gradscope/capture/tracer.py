@@ -19,6 +19,7 @@ from gradscope.capture.collectors.describe import TensorDescriber
 from gradscope.capture.collectors.failure_log import FailureLog
 from gradscope.capture.collectors.failures import Failures
 from gradscope.capture.collectors.finiteness import Finiteness
+from gradscope.capture.collectors.flow import GradientFlow
 from gradscope.capture.collectors.functions import Functions
 from gradscope.capture.collectors.growth import Growth
 from gradscope.capture.collectors.holders import Holders
@@ -121,6 +122,7 @@ class Tracer:
             overwrites,
             movement,
             GradientNorms(),
+            GradientFlow(context, summaries, archive),
             finiteness,
             failures,
             growth,

@@ -11,6 +11,7 @@ GapKind = Literal[
     "gradient-reads", "gradient-events", "timeline", "kept-gradients", "hidden-writes", "write-log",
     "holder-searches", "name-searches", "nan-hooks", "nan-scans", "zero-gradients", "failures", "compiled-operations",
     "compiled-region", "backward-calls", "operations", "torch-feature", "ended-early",
+    "gradient-flow",
 ]  # fmt: skip
 """Which sight was lost. docs/limits.md says what each kind costs."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct, field
 
 from gradscope.record import facts
+from gradscope.record.flow import Flow, Jump, NormSample, UpdateSizes
 from gradscope.record.gaps import Gap, GapKind
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.places import Stack
@@ -44,6 +45,10 @@ class Record(Struct):
     graphs: list[Graph] = []
     backwards: list[Backward] = []  # of the iterations that were kept, in order of time
     samples: list[Sample] = []
+    norm_samples: list[NormSample] = []
+    flows: list[Flow] = []  # each line's first and latest measured calls, in order of time
+    update_sizes: list[UpdateSizes] = []
+    jumps: list[Jump] = []
 
     parameters: list[Parameter] = []
     optimizers: list[Optimizer] = []

@@ -32,6 +32,10 @@ def check_references(record: Record) -> None:
         if incident.backward and incident.backward.graph is not None:
             searched = incident.operands if isinstance(incident, facts.Nonfinite) else {}
             _check_nodes(record.graphs[incident.backward.graph], incident.node, *searched)
+    for flow in record.flows:
+        nodes = [] if flow.backward.graph is None else record.graphs[flow.backward.graph].nodes
+        if not len(nodes) == len(flow.received) == len(flow.passed):
+            raise ValueError("the gradients that it holds do not match their graph")
     for operation in record.compiled:
         for source in filter(None, operation.inputs):
             _check("compiled", source, len(record.compiled))

@@ -1,4 +1,4 @@
-"""Keeps the latest and the largest norm of each leaf's gradient."""
+"""Keeps the latest and the largest norm of each leaf's gradient, without a GradScaler's scale."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from gradscope.capture.graphs.backward import BackwardCall
 
 class GradientNorms(Collector):
     def after_backward(self, call: BackwardCall) -> None:
+        scale = call.loss_scale()
         for leaf, _, norm in call.gradient_norms():
             if leaf is None:
                 continue
             facts = leaf.facts
             if not math.isfinite(norm):
-                facts.last_norm, facts.was_nonfinite = None, True
+                facts.was_nonfinite = True
+                if not call.is_scaled():  # a GradScaler overflows now and then, and skips that step
+                    facts.last_norm = None
                 continue
+            norm /= scale
             facts.last_norm = norm
             if norm > facts.peak_norm:
                 facts.peak_norm = norm

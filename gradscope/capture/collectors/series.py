@@ -32,10 +32,11 @@ class Series(Collector):
             return
         losses = call.losses()
         if losses and isinstance(losses[0], float):
-            self._loss = losses[0] if math.isfinite(losses[0]) else None
+            self._loss = losses[0] / call.loss_scale() if math.isfinite(losses[0]) else None
 
     def after_backward(self, call: BackwardCall) -> None:
-        self._norms.update({leaf: norm for leaf, _, norm in call.gradient_norms() if leaf is not None})
+        scale = call.loss_scale()
+        self._norms.update({leaf: norm / scale for leaf, _, norm in call.gradient_norms() if leaf is not None})
 
     def iteration_ended(self, iteration: int) -> None:
         if (iteration - 1) % self._stride == 0:

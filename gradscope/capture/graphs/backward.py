@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -62,6 +63,7 @@ class BackwardCall:
         self.cleanups: list[Callable[[], object]] = []  # run when the call is over, however it ends
         self._graph: Graph | None = None
         self._losses: list[complex] | None = None
+        self._loss_scale = 1.0
         self._norms: list[tuple[Leaf | None, Tensor, float]] | None = None
 
     def graph(self) -> Graph:
@@ -77,8 +79,19 @@ class BackwardCall:
     def losses(self) -> list[complex]:
         """The sum of each output that can be read. All collectors share one read."""
         if self._losses is None:
-            self._losses = [] if internals.is_transformed() else readback.sums(self.outputs)
+            self._losses = []
+            if not internals.is_transformed():
+                totals = readback.sums_on_device(self.outputs)
+                numbers = readback.read(totals + self._scale_factor())
+                self._losses, scales = numbers[: len(totals)], numbers[len(totals) :]
+                if scales and 0 < scales[0] < math.inf:
+                    self._loss_scale = scales[0]
         return self._losses
+
+    def loss_scale(self) -> float:
+        """The factor by which a GradScaler multiplied the loss, or 1. `losses` and `gradient_norms` include it."""
+        self.losses()
+        return self._loss_scale
 
     def gradient_norms(self) -> list[tuple[Leaf | None, Tensor, float]]:
         """Each gradient that can be read, with its leaf and its norm. All collectors share one read."""
@@ -89,8 +102,7 @@ class BackwardCall:
 
     def is_scaled(self) -> bool:
         """Whether a GradScaler multiplied the loss."""
-        stamps = map(stamp_of, self.nodes[:_NODES_OF_SCALING])
-        return any(stamp and "scaler" in stamp.site.stack.within for stamp in stamps)
+        return any("scaler" in stamp.site.stack.within for stamp in self.stamps[:_NODES_OF_SCALING])
 
     def note_ran(self, after: int | None = None) -> None:
         """Count the visit to each node. The newest run first, so a failed call has run those made `after` the fault."""
@@ -107,6 +119,18 @@ class BackwardCall:
             stamp.visits += 1
             if freed:
                 stamp.freed, stamp.token = freed, site.freed
+
+    def _scale_factor(self) -> list[Tensor]:
+        """The scale that a GradScaler's multiplication has saved, if there is one."""
+        if not self.is_scaled():
+            return []
+        for node in self.nodes[:_NODES_OF_SCALING]:
+            stamp = stamp_of(node)
+            if stamp and "scaler" in stamp.site.stack.within:
+                for slot, tensor in self._snapshots.saved_tensors(node):
+                    if slot == "other":
+                        return readback.sums_on_device([tensor])
+        return []
 
     def _running_nodes(self) -> set[AutogradNode] | None:
         """With `inputs`, find the nodes that lead to them: only those run, and only those are freed."""

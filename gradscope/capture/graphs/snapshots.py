@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Parameter
 
 from gradscope.capture.core.clock import Clock
@@ -60,6 +61,9 @@ class Snapshots:
         self._naming.name_new_leaves()
         return Graph(described, tuple(indices[root] for root in dict.fromkeys(roots)), len(nodes) >= limit)
 
+    def saved_tensors(self, node: AutogradNode) -> list[tuple[str, Tensor]]:
+        return internals.saved_tensors(node, self._context.saved_hooks_used)
+
     def _copy_stamp(self, stamp: Stamp, node: Node) -> None:
         iteration = self._clock.iteration
         node.stack, node.order, node.visits = stamp.site.id, stamp.order, stamp.visits
@@ -71,7 +75,7 @@ class Snapshots:
 
     def _saved_by(self, node: AutogradNode, counted_storages: set[int]) -> tuple[Saved, ...]:
         saved = []
-        for slot, tensor in internals.saved_tensors(node, self._context.saved_hooks_used):
+        for slot, tensor in self.saved_tensors(node):
             storage, base = internals.storage_of(tensor), internals.base_of(tensor)
             size = 0
             if storage not in counted_storages and not isinstance(tensor if base is None else base, Parameter):

@@ -81,8 +81,8 @@ running_node: Callable[[], AutogradNode | None] = _private(
 nodes_made_in_thread: Callable[[], int] = _private(
     "_C._autograd._get_sequence_nr", lambda: 0, "nodes made under create_graph=True are not counted"
 )
-foreach_norm: Callable[[list[Tensor]], list[Tensor]] = _private(
-    "_foreach_norm", lambda tensors: [tensor.norm() for tensor in tensors], "tracing is slower"
+foreach_norm: Callable[..., list[Tensor]] = _private(
+    "_foreach_norm", lambda tensors, dtype=None: [tensor.norm(dtype=dtype) for tensor in tensors], "tracing is slower"
 )
 _storage_address = _private("_C._storage_address", lambda _: 0, "writes in place are not followed", "write-log")
 _tracing_context = _private("_guards.TracingContext.try_get", _nothing, "torch.compile may see gradscope's hooks")

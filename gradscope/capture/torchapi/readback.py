@@ -17,6 +17,7 @@ from gradscope.capture.torchapi import internals
 from gradscope.record.facts import Operand
 
 FINGERPRINT_SAMPLES = 64
+_HALF = (torch.float16, torch.bfloat16)
 
 
 def read(tensors: Sequence[Tensor]) -> list[Any]:
@@ -93,11 +94,13 @@ def norms(values: list[Tensor]) -> list[float]:
     """The L2 norms of tensors that `readable` gave."""
     if not values:
         return []
-    if all(tensor.is_cpu for tensor in values):
+    if all(tensor.is_cpu and tensor.dtype not in _HALF for tensor in values):
         return [norm.item() for norm in internals.foreach_norm(values)]
     on_device: dict[int, Tensor] = {}
     for indices in _by_device_and_dtype(values):
-        on_device.update(zip(indices, internals.foreach_norm([values[index] for index in indices]), strict=True))
+        group = [values[index] for index in indices]
+        dtype = torch.float32 if group[0].dtype in _HALF else None  # a norm in float16 overflows at 65,504
+        on_device.update(zip(indices, internals.foreach_norm(group, dtype=dtype), strict=True))
     return read([on_device[index] for index in range(len(values))])
 
 

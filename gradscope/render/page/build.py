@@ -12,6 +12,7 @@ from gradscope.findings import Report
 from gradscope.render import wording
 from gradscope.render.graphs.picture import BADGE_STYLES, Group, Picture
 from gradscope.render.page import plots
+from gradscope.render.page.sections import filled_sections
 from gradscope.render.page.tables import LineTable, box_data, parameter_rows
 from gradscope.render.sources import Sources, excerpts
 
@@ -60,6 +61,7 @@ def page_html(template: Template, report: Report, views: list[tuple[View, str]],
         lines=lines,
         views=[_view_data(report, view, svg, lines) for view, svg in views],
         layout_problem=layout_problem,
+        sections=filled_sections(report),
         axes=plots,
         plots=plots.plots(report.records[0].samples, report.findings),
         parameters=parameters[:_MOST_PARAMETERS],

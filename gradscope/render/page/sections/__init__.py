@@ -1,0 +1,23 @@
+"""The optional sections of the page, below the plots. Each has a template `<id>.html` in this folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gradscope.findings import Report
+
+
+@dataclass(frozen=True)
+class Section:
+    id: str  # of its element and its template
+    title: str
+    data: Callable[[Report], Any]  # what the template gets as `data`; with nothing, the section is left out
+
+
+SECTIONS: tuple[Section, ...] = ()
+
+
+def filled_sections(report: Report) -> list[tuple[Section, Any]]:
+    return [(section, data) for section in SECTIONS if (data := section.data(report))]
