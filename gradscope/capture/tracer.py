@@ -14,6 +14,7 @@ from torch import Tensor
 from gradscope.capture.collectors.blockages import Blockages
 from gradscope.capture.collectors.calls import CallSummaries
 from gradscope.capture.collectors.checkpoints import Checkpoints
+from gradscope.capture.collectors.constants import Constants
 from gradscope.capture.collectors.crossings import Crossings
 from gradscope.capture.collectors.describe import TensorDescriber
 from gradscope.capture.collectors.failure_log import FailureLog
@@ -61,7 +62,7 @@ from gradscope.capture.stacks.variables import Variables
 from gradscope.capture.tensors.cuts import Cuts
 from gradscope.capture.tensors.gradients import Gradients
 from gradscope.capture.tensors.writes import Writes
-from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi import internals, readback
 from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.patches import Patches
 from gradscope.capture.torchapi.walk import walk
@@ -136,7 +137,7 @@ class Tracer:
 
         dataflow = Dataflow(
             context, clock, values, leaves, naming, archive, cuts, writes, gradients,
-            crossings, checkpoints, growth, finiteness, collectors,
+            crossings, checkpoints, growth, finiteness, Constants(context, cuts, finiteness), collectors,
         )  # fmt: skip
         accessors = Accessors(
             context, clock, sites, values, leaves, naming, cuts, gradients, movement, failures, dataflow
@@ -222,6 +223,7 @@ class Tracer:
         record.observed = [(1, iterations)] if iterations else []
         record.training_threads = max(len(self._loop.training_threads), 1)
         with suspended():
+            context.guarded(readback.deliver)
             self._collectors.snapshot(record)
         record.histories = self._histories.so_far(self._leaves.all)
         record.sources, record.stacks = dict(self._user.sources), list(self._sites.stacks)

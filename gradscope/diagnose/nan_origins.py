@@ -106,7 +106,7 @@ class OriginSearch:
         """An operation without a graph produced it, and its result enters at this node."""
         for cut_id in (*(given.cuts if given else ()), *self._graph.nodes[index].cuts):
             cut = self._evidence.record.cuts[cut_id]
-            if cut.kind == "nonfinite":
+            if cut.kind == "nonfinite" and not cut.unconfirmed:
                 op = ops.of_call(cut.op).name
                 label = "finite numbers go in, and NaN or inf comes out"
                 return Origin(

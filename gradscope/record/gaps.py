@@ -7,12 +7,35 @@ from typing import Literal
 from msgspec import Struct
 
 GapKind = Literal[
-    "graph-nodes", "graphs", "leaves", "checkpoint-shapes", "call-stacks", "cuts", "cut-sources", "crossings",
-    "gradient-reads", "gradient-events", "timeline", "kept-gradients", "hidden-writes", "write-log",
-    "holder-searches", "name-searches", "nan-hooks", "nan-scans", "zero-gradients", "failures", "compiled-operations",
-    "compiled-region", "backward-calls", "operations", "torch-feature", "ended-early",
+    "backward-calls",
+    "call-stacks",
+    "checkpoint-shapes",
+    "compiled-operations",
+    "compiled-region",
+    "crossings",
+    "cut-sources",
+    "cuts",
+    "ended-early",
+    "failures",
+    "gradient-events",
     "gradient-flow",
-]  # fmt: skip
+    "gradient-reads",
+    "graph-nodes",
+    "graphs",
+    "hidden-writes",
+    "holder-searches",
+    "kept-gradients",
+    "leaves",
+    "name-searches",
+    "nan-hooks",
+    "nan-scans",
+    "operations",
+    "timeline",
+    "torch-feature",
+    "values",
+    "write-log",
+    "zero-gradients",
+]
 """Which sight was lost. docs/limits.md says what each kind costs."""
 
 

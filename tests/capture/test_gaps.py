@@ -3,7 +3,7 @@
 import pytest
 from programs import run
 
-from gradscope.capture.collectors import crossings, failure_log, finiteness, holders
+from gradscope.capture.collectors import crossings, failure_log, holders, node_checks
 from gradscope.capture.graphs import archive
 from gradscope.capture.leaves import histories, naming
 from gradscope.capture.stacks import sites, variables
@@ -44,7 +44,7 @@ def test_a_plain_loop_has_no_gap_and_is_observed_whole():
         (cuts, "MOST_CUTS", 1, "cuts"),
         (cuts, "SOURCE_SEARCH_NODES", 2, "cut-sources"),
         (failure_log, "MOST_FAILURES", 1, "failures"),
-        (finiteness, "THOROUGH_NODES", 2, "nan-hooks"),
+        (node_checks, "THOROUGH_NODES", 2, "nan-hooks"),
         (histories, "LONGEST_TIMELINE", 2, "timeline"),
         (holders, "MOST_SEARCHES", 0, "holder-searches"),
         (naming, "SEARCHES_PER_LINE", 1, "name-searches"),

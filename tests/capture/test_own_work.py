@@ -40,7 +40,7 @@ def test_only_the_gate_reads_values():
         attributes = {node.attr for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Attribute)}
         if attributes & {"item", "tolist", "numpy", "cpu"}:
             readers.add(path.name)
-    assert readers == {"readback.py"}
+    assert readers == {"readback.py", "transfers.py"}
 
 
 def test_off_the_cpu_one_transfer_serves_each_dtype():

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from torch import Tensor
+from itertools import compress
 
 from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import stamp_of
 from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.tensors.cuts import Cuts
-from gradscope.capture.torchapi import readback
 from gradscope.capture.torchapi.internals import AutogradNode
 from gradscope.record.facts import Blockage
 
@@ -26,10 +23,8 @@ class Blockages:
     def has_room(self) -> bool:
         return len(self._blockages) < MOST_BLOCKAGES
 
-    def check(
-        self, call: BackwardCall, node: AutogradNode, results: list[Tensor], received: Sequence[Tensor | None]
-    ) -> None:
-        """Look at a node that has just run, and one of whose results sums to zero."""
+    def note(self, call: BackwardCall, node: AutogradNode, is_zero: list[bool], has_received: bool) -> None:
+        """Look at a node that has run. `is_zero` is about its results, and `has_received` about a nonzero gradient."""
         stamp = stamp_of(node)
         if stamp is None or any(known.stack == stamp.site.id for known in self._blockages):
             return
@@ -37,11 +32,10 @@ class Blockages:
             self._gaps.note("zero-gradients")
             return
         children = [child for child, _ in node.next_functions if child is not None]
-        if len(children) != len(results):
+        if len(children) != len(is_zero):
             return
-        are_zero = readback.are_zero([*results, *(gradient for gradient in received if gradient is not None)])
-        blocked = [child for child, is_zero in zip(children, are_zero, strict=False) if is_zero]
-        if blocked and not all(are_zero[len(results) :]):
+        blocked = list(compress(children, is_zero))
+        if blocked and has_received:
             behind = {leaf for child in blocked for leaf in self._cuts.leaves_behind(child)}
             blockage = Blockage(type(node).__name__, stamp.site.id, call.facts.iteration, tuple(sorted(behind)))
             self._blockages.append(blockage)

@@ -14,6 +14,7 @@ from gradscope.capture.gaps import GapLog
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.guard import suspension
+from gradscope.capture.torchapi.transfers import RefusedRead
 from gradscope.process.tracebacks import PACKAGE_FOLDER, print_if_debugging
 from gradscope.record.model import Record
 
@@ -56,6 +57,9 @@ class Context:
             return None
 
     def note_internal_error(self, error: Exception) -> None:
+        if isinstance(error, RefusedRead):
+            self.gaps.note("values", f"some values on the device were not read: {error}")
+            return
         print_if_debugging(error)
         self._internal_errors += 1
         if not self.record.internal_errors:

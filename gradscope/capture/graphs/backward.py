@@ -48,6 +48,7 @@ class BackwardCall:
         self.inputs = inputs
         self.seeds: Any = None  # the `gradient` or `grad_outputs` argument
         self.nested = internals.running_node() is not None  # within another call, as in a reentrant checkpoint
+        self.is_on_cpu = all(output.is_cpu for output in outputs if isinstance(output, Tensor))
         self.roots = [node for output in outputs if (node := _node_of(output)) is not None]
         self.nodes = walk(self.roots)
         self.kinds = list(map(type, self.nodes))

@@ -159,7 +159,7 @@ class Accessors:
         elif source and tensor.requires_grad:
             value.cut_bits |= source.cut_bits & self._cuts.computed
         if value.gradient_of:
-            self._gradients.note_write(value, site, "copy_", tensor)
+            self._gradients.note_write(value, site, "copy_", tensor, ())
         self._dataflow.wrote(".data =", site, [tensor], unversioned=True)
 
     def _set_requires_grad(self, tensor: Tensor, access: _Access) -> None:

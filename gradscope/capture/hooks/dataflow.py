@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from gradscope.capture.collectors.checkpoints import Checkpoints
+from gradscope.capture.collectors.constants import Constants
 from gradscope.capture.collectors.crossings import Crossings
 from gradscope.capture.collectors.finiteness import Finiteness
 from gradscope.capture.collectors.growth import Growth
@@ -48,6 +49,7 @@ class Dataflow:
         checkpoints: Checkpoints,
         growth: Growth,
         finiteness: Finiteness,
+        constants: Constants,
         collectors: Collectors,
     ) -> None:
         self._thread = context.thread
@@ -63,6 +65,7 @@ class Dataflow:
         self._checkpoints = checkpoints
         self._growth = growth
         self._finiteness = finiteness
+        self._constants = constants
         self._collectors = collectors
 
     def wrote(self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool = False, made: int = 0) -> None:
@@ -117,13 +120,14 @@ class Dataflow:
         outputs: list[Tensor],
         targets: list[Tensor],
         result: Any,
+        args: tuple[Any, ...],
     ) -> None:
         """Follow an operation whose `outputs` have no `grad_fn`. It wrote to `targets`."""
         inputs = tensors[: operation.values_used]
         if not targets and inputs and result is inputs[0]:
             return
         is_alias = bool(inputs and outputs) and not targets and _is_alias(operation, inputs[0], outputs[0])
-        cut_bits, tracked = self._read_inputs(operation, site, inputs, targets, is_alias)
+        cut_bits, tracked = self._read_inputs(operation, site, inputs, targets, is_alias, args)
         if operation.escapes and site.stack.frames and (tracked or cut_bits):
             self._cuts.escape(operation.name, site, inputs[0], cut_bits)
             if tracked and type(result) is float and not math.isfinite(result):
@@ -134,9 +138,8 @@ class Dataflow:
             cut_bits |= self._cut(operation, site, tracked, outputs[0], cut_bits)
             if operation.name in _FINITENESS_TESTS and inputs[0].numel() == 1:
                 self._finiteness.seen_by_script(site, inputs[0])
-        may_be_nonfinite = operation.singular and site.direct and not targets
-        if may_be_nonfinite and self._finiteness.is_first_nonfinite(site, inputs, outputs[0]):
-            cut_bits |= self._cuts.nonfinite_constant(operation.name, site)
+        if operation.singular and site.direct and not targets:
+            cut_bits |= self._constants.test(operation.name, site, inputs, outputs[0])
         for output in outputs:
             value = self._note_output(site, output, cut_bits, is_written=bool(targets))
             if is_alias:
@@ -160,7 +163,13 @@ class Dataflow:
             self._naming.name_new_leaves()
 
     def _read_inputs(
-        self, operation: Operation, site: CallSite, inputs: list[Tensor], targets: list[Tensor], is_alias: bool
+        self,
+        operation: Operation,
+        site: CallSite,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        is_alias: bool,
+        args: tuple[Any, ...],
     ) -> tuple[int, list[Tensor]]:
         """Note the gradients among the inputs. Gives the cuts that they carry, and the inputs that require grad."""
         cut_bits, tracked = 0, []
@@ -170,7 +179,7 @@ class Dataflow:
             is_written = id(tensor) in target_ids
             if value is not None and value.gradient_of and not is_alias:
                 if is_written:
-                    self._gradients.note_write(value, site, operation.name, tensor)
+                    self._gradients.note_write(value, site, operation.name, tensor, args)
                 else:
                     self._gradients.note_use(value, site, tensor, inputs)
             if tensor.requires_grad:

@@ -153,10 +153,10 @@ class Observer(TorchFunctionMode):
                 if is_simple and before is None and not subclassed:
                     self._dataflow.differentiable(operation, site, tensors, result, None)
                 elif not subclassed:
-                    self._finish(operation, site, tensors, result, before, clock.nodes != nodes)
+                    self._finish(operation, site, args, tensors, result, before, clock.nodes != nodes)
                 else:
                     with no_subclass_dispatch():
-                        self._finish(operation, site, tensors, result, before, clock.nodes != nodes)
+                        self._finish(operation, site, args, tensors, result, before, clock.nodes != nodes)
             except Exception as error:
                 self._context.note_internal_error(error)
             return result
@@ -193,6 +193,7 @@ class Observer(TorchFunctionMode):
         self,
         operation: Operation,
         site: CallSite,
+        args: tuple[Any, ...],
         tensors: list[Tensor],
         result: Any,
         before: Before | None,
@@ -214,4 +215,4 @@ class Observer(TorchFunctionMode):
                 outputs = [output for output in outputs if not output.requires_grad]
                 if not outputs:
                     return
-        self._dataflow.constant(operation, site, tensors, outputs, targets, result)
+        self._dataflow.constant(operation, site, tensors, outputs, targets, result, args)

@@ -74,10 +74,19 @@ class Cuts:
         if index is not None and self._cuts[index].count in SOURCE_SEARCHES:
             self._cuts[index].after.update(cut_ids(carried))
 
-    def nonfinite_constant(self, op: str, site: CallSite) -> int:
-        """Note that an operation made NaN or inf out of finite constants, and give a bit to follow them by."""
+    def nonfinite_constant(self, op: str, site: CallSite, is_confirmed: bool) -> int:
+        """Note that an operation made NaN or inf out of finite constants, or may have. Gives its bit."""
         index = self._occur("nonfinite", op, site)
-        return 0 if index is None else 1 << index
+        if index is None:
+            return 0
+        cut = self._cuts[index]
+        if is_confirmed or cut.count == 1:
+            cut.unconfirmed = not is_confirmed
+        return 1 << index
+
+    def confirm(self, cut_bits: int) -> None:
+        for index in cut_ids(cut_bits):
+            self._cuts[index].unconfirmed = False
 
     def gradient(self, op: str, site: CallSite, reached: list[tuple[Leaf, Tensor]]) -> int:
         """Note that a backward call made gradients with no graph of their own, and give the cut's bit."""

@@ -22,13 +22,15 @@ from gradscope.record.facts import KeptGradient
 MOST_KEPT = 200
 _ZEROING = ("zero_", "_foreach_zero_")
 _REPLACING = ("copy_", "_foreach_copy_")
-_MAY_ZERO = ("fill_", "mul_", "__setitem__", "__imul__")
+_SCALING = ("mul_", "__imul__")
+_MAY_ZERO = ("fill_", "__setitem__", *_SCALING)
 
 
 class Gradients:
     def __init__(self, context: Context, clock: Clock, values: Values, leaves: Leaves, histories: Histories) -> None:
         self._record = context.record
         self._gaps = context.gaps
+        self._guarded = context.guarded
         self._clock = clock
         self._values = values
         self._leaves = leaves
@@ -121,13 +123,13 @@ class Gradients:
         if leaf.overwritten_at is not None and site.direct and value.overwrite_count != leaf.overwrite_count:
             self._note_kept(leaf, value, site, sum(operand is tensor for operand in operands))
 
-    def note_write(self, value: Value, site: CallSite, op: str, tensor: Tensor) -> None:
+    def note_write(self, value: Value, site: CallSite, op: str, tensor: Tensor, args: tuple[object, ...]) -> None:
         """Note that an operation has written to a gradient."""
         leaf = value.holds_gradient_of()
         if leaf is None:
             return
         is_whole = tensor.numel() == math.prod(leaf.facts.shape)
-        if is_whole and (op in _ZEROING or (op in _MAY_ZERO and site.direct and _is_zero(tensor))):
+        if is_whole and (op in _ZEROING or (op in _MAY_ZERO and site.direct and self._was_zeroed(tensor, op, args))):
             if value.overwrite_count is None:
                 references = sys.getrefcount(tensor)
                 leaf.references = leaf.references[0] or references, references
@@ -223,7 +225,11 @@ class Gradients:
         self._last_use[key] = leaf.grad_tensor_serial, leaf.overwrite_count
         kept.references_grew |= leaf.references[1] >= leaf.references[0] + 2
 
-
-def _is_zero(tensor: Tensor) -> bool:
-    with suspended():
-        return readback.are_zero([tensor])[0]
+    def _was_zeroed(self, gradient: Tensor, op: str, args: tuple[object, ...]) -> bool:
+        """Whether a write has cleared a gradient. Scaling by hand must not wait for a device once for each weight."""
+        if args and isinstance(args[-1], (int, float)):
+            return args[-1] == 0
+        if not gradient.is_cpu and op in _SCALING:
+            return False
+        with suspended():
+            return self._guarded(readback.are_zero, [gradient]) == [True]

@@ -125,6 +125,22 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter)
 
 
+def holds_own_values(tensor: Tensor) -> bool:
+    """Whether its memory holds its values. A subclass with `__torch_dispatch__` may keep them anywhere."""
+    return is_plain(tensor) or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether a read would make the device compile and run a graph, as on XLA."""
+    return tensor.device.type in ("xla", "lazy")
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether the tensor's device is recording a graph, such as a CUDA graph, and runs nothing."""
+    is_stream_capturing = getattr(getattr(torch, tensor.device.type, None), "is_current_stream_capturing", None)
+    return is_stream_capturing is not None and bool(is_stream_capturing())
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """The part of a DTensor that this process holds, or else the tensor itself."""
     if is_plain(tensor) or not type(tensor).__module__.startswith("torch.distributed"):

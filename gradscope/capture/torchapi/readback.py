@@ -6,53 +6,40 @@ Call these under `suspended()`.
 from __future__ import annotations
 
 import cmath
+import math
 from collections.abc import Sequence
-from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradscope.capture.torchapi import internals
-from gradscope.record.facts import Operand
+from gradscope.capture.torchapi.transfers import deliver as deliver
+from gradscope.capture.torchapi.transfers import read as read
+from gradscope.capture.torchapi.transfers import read_later as read_later
 
 FINGERPRINT_SAMPLES = 64
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def read(tensors: Sequence[Tensor]) -> list[Any]:
-    """The values of small tensors: a number for each scalar, and a list for each vector.
-
-    One transfer serves each device and dtype, however many tensors there are.
-    """
-    if all(tensor.is_cpu for tensor in tensors):
-        return [tensor.tolist() for tensor in tensors]
-    results: list[Any] = [None] * len(tensors)
-    for indices in _by_device_and_dtype(tensors):
-        numbers = iter(torch.cat([tensors[index].reshape(-1) for index in indices]).tolist())
-        for index in indices:
-            if tensors[index].dim():
-                results[index] = list(islice(numbers, tensors[index].numel()))
-            else:
-                results[index] = next(numbers)
-    return results
-
-
 def readable(tensor: Tensor) -> Tensor | None:
     """The dense values that this process holds of a tensor, with no `grad_fn`; None when there are none to read."""
     tensor = internals.local_shard(tensor)
-    if not internals.is_plain(tensor) or tensor.is_meta or tensor.is_nested or internals.is_batched(tensor):
+    if not internals.holds_own_values(tensor) or tensor.is_meta or tensor.is_nested or internals.is_batched(tensor):
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() < 2:
         return None
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    if not tensor.is_cpu and (internals.is_lazy(tensor) or internals.is_capturing(tensor)):
         return None
     if tensor.is_sparse:
         return internals.sparse_values(tensor)
     # FSDP frees the storage under live tensors.
     if tensor.layout is not torch.strided or not internals.storage_size(tensor):
         return None
-    return tensor.detach() if tensor.requires_grad else tensor
+    if tensor.dtype is torch.complex32:  # few kernels take it
+        return torch.view_as_real(tensor.detach())
+    if tensor.requires_grad or type(tensor) is not Tensor:
+        return tensor.detach()
+    return tensor
 
 
 def sums_on_device(tensors: Sequence[object]) -> list[Tensor]:
@@ -72,11 +59,27 @@ def sums(tensors: Sequence[object]) -> list[complex]:
 def are_finite(tensors: Sequence[object]) -> list[bool]:
     """Whether each holds neither NaN nor inf. What cannot be read counts as finite."""
     values = _readable_by_index(tensors)
-    totals = read([tensor.sum() for tensor in values.values()])
-    # A sum can overflow though every element is finite.
-    doubtful = [index for index, total in zip(values, totals, strict=True) if not cmath.isfinite(total)]
-    verdicts = dict(zip(doubtful, read([values[index].isfinite().all() for index in doubtful]), strict=True))
+    # On the CPU a sum is the fastest test, but it can overflow though every element is finite.
+    doubtful = [
+        tensors[index] if index in values and not _has_finite_sum_on_cpu(values[index]) else None
+        for index in range(len(tensors))
+    ]
+    peaks = peaks_on_device(doubtful)
+    verdicts = dict(zip(peaks, map(math.isfinite, read(list(peaks.values()))), strict=True))
     return [verdicts.get(index, True) for index in range(len(tensors))]
+
+
+def _has_finite_sum_on_cpu(values: Tensor) -> bool:
+    return values.is_cpu and cmath.isfinite(values.sum().item())
+
+
+def peaks_on_device(tensors: Sequence[object]) -> dict[int, Tensor]:
+    """The largest magnitude in each tensor that can be read, by its index, left on its device.
+
+    It cannot overflow and needs no temporary: it is finite if all elements are, and zero if all are.
+    """
+    values = {index: tensor for index, tensor in _readable_by_index(tensors).items() if tensor.numel()}
+    return {index: torch.linalg.vector_norm(tensor, math.inf) for index, tensor in values.items()}
 
 
 def all_finite(tensors: Sequence[object]) -> bool:
@@ -115,28 +118,6 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
         digests[index] = torch.cat([flat.sum(0, keepdim=True), flat[:: max(1, len(flat) // FINGERPRINT_SAMPLES)]])
     texts = dict(zip(digests, map(repr, read(list(digests.values()))), strict=True))
     return [texts.get(index, "") for index in range(len(tensors))]
-
-
-def count_unusual_values(slot: str, tensor: Tensor) -> Operand | None:
-    """Count the zeros, NaNs and infinities of a saved tensor, and find the range of its finite values."""
-    is_integer = tensor.layout is torch.strided and not (tensor.is_floating_point() or tensor.is_complex())
-    if is_integer and tensor.numel() == 1:
-        tensor = tensor.float()
-    values = readable(tensor)
-    if values is None or not values.numel():
-        return None
-    if values.is_complex():
-        values = values.abs()
-    zeros, lowest, highest = read([(values == 0).sum(), values.min(), values.max()])
-    operand = Operand(slot, elements=values.numel(), zeros=zeros)
-    if not (cmath.isfinite(lowest) and cmath.isfinite(highest)):
-        is_unusual = ~values.isfinite()
-        counts = [values.isnan().sum(), values.isposinf().sum(), values.isneginf().sum()]
-        ends = [values.masked_fill(is_unusual, torch.inf).min(), values.masked_fill(is_unusual, -torch.inf).max()]
-        operand.nan, operand.positive_inf, operand.negative_inf, lowest, highest = read(counts + ends)
-    if lowest <= highest:
-        operand.lowest, operand.highest = lowest, highest
-    return operand
 
 
 def _readable_by_index(tensors: Sequence[object]) -> dict[int, Tensor]:
