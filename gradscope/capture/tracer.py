@@ -22,6 +22,7 @@ from gradscope.capture.collectors.failures import Failures
 from gradscope.capture.collectors.finiteness import Finiteness
 from gradscope.capture.collectors.flow import GradientFlow
 from gradscope.capture.collectors.functions import Functions
+from gradscope.capture.collectors.gathers import Gathers
 from gradscope.capture.collectors.growth import Growth
 from gradscope.capture.collectors.holders import Holders
 from gradscope.capture.collectors.losses import LossLog
@@ -122,6 +123,7 @@ class Tracer:
             reuses,
             overwrites,
             movement,
+            Gathers(clock, values, cuts),
             GradientNorms(),
             GradientFlow(context, summaries, archive),
             finiteness,

@@ -11,7 +11,7 @@ from gradscope.record.places import Span, StackId
 
 CutKind = Literal[
     "detach", "data", "set-data", "escape", "copy", "parameter", "discrete", "cast", "sample",
-    "grad-mode", "gradient", "frozen", "nonfinite",
+    "grad-mode", "gradient", "frozen", "nonfinite", "gather",
 ]  # fmt: skip
 
 

@@ -13,9 +13,10 @@ StackId = int
 
 Context = Literal[
     "checkpoint", "reentrant", "recomputation", "function", "optimizer", "scaler", "clipping", "loading", "sampling",
-    "copying",
+    "copying", "scoring",
 ]  # fmt: skip
-"""A part of torch that a call passed through. `function` is a custom `autograd.Function`."""
+"""A part of torch that a call passed through. `function` is a custom `autograd.Function`, and `scoring` is
+`Distribution.log_prob`."""
 
 
 class Span(Struct, frozen=True, array_like=True):

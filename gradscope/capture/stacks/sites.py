@@ -33,6 +33,7 @@ _CONTEXTS: dict[tuple[str, str | None], Context] = {
     ("copy", "deepcopy"): "copying",
     ("torch.nn.modules.module", internals.STATE_LOADER): "loading",
 }
+_DISTRIBUTION_METHODS: dict[str, Context] = {"sample": "sampling", "log_prob": "scoring"}
 
 
 class CallSite:
@@ -144,8 +145,8 @@ class CallSites:
                 continue
             home, function = _home(frame), frame.f_code.co_name
             within.update(_CONTEXTS[key] for key in ((home, None), (home, function)) if key in _CONTEXTS)
-            if function == "sample" and home.startswith("torch.distributions"):
-                within.add("sampling")
+            if function in _DISTRIBUTION_METHODS and home.startswith("torch.distributions"):
+                within.add(_DISTRIBUTION_METHODS[function])
         library = _home(frames[0]) if frames and not self._user.owns(frames[0]) else ""
         return Stack(tuple(spans), module, tuple(sorted(within)), library)
 

@@ -74,6 +74,20 @@ class Cuts:
         if index is not None and self._cuts[index].count in SOURCE_SEARCHES:
             self._cuts[index].after.update(cut_ids(carried))
 
+    def gather(self, op: str, site: CallSite, tensor: Tensor, carried: int) -> int:
+        """Note that a tensor was copied to every process, and give the bits of the copies."""
+        if internals.grad_fn_of(tensor) is not None:
+            return self.cut("gather", op, site, [tensor])
+        earlier = [self._cuts[index] for index in cut_ids(carried & self.computed)]
+        detaches = [cut for cut in earlier if cut.kind in ("detach", "data")]
+        index = self._occur("gather", op, site) if detaches else None
+        if index is None:
+            return carried
+        cut, latest = self._cuts[index], max(detaches, key=lambda detach: detach.order)
+        cut.from_history, cut.graph = True, latest.graph
+        cut.sources.update(latest.sources)
+        return carried | 1 << index
+
     def nonfinite_constant(self, op: str, site: CallSite, is_confirmed: bool) -> int:
         """Note that an operation made NaN or inf out of finite constants, or may have. Gives its bit."""
         index = self._occur("nonfinite", op, site)
@@ -151,7 +165,10 @@ class Cuts:
             cut.sources.update(self.leaves_behind(node))
 
     def _draw(self, cut: Cut, node: AutogradNode) -> None:
-        if self._pictures < MOST_PICTURES:
+        most = MOST_PICTURES
+        if cut.kind in ("sample", "gather"):  # their rules need the graph, so other cuts must not use up the room
+            most *= 2
+        if self._pictures < most:
             self._pictures += 1
             graph = self._snapshots.graph_of(walk([node], PICTURE_NODES), [node], PICTURE_NODES)
             cut.graph = self._archive.keep(graph)
