@@ -19,20 +19,25 @@ from gradscope.capture.collectors.crossings import Crossings
 from gradscope.capture.collectors.describe import TensorDescriber
 from gradscope.capture.collectors.failure_log import FailureLog
 from gradscope.capture.collectors.failures import Failures
+from gradscope.capture.collectors.fills import Fills
 from gradscope.capture.collectors.finiteness import Finiteness
 from gradscope.capture.collectors.flow import GradientFlow
 from gradscope.capture.collectors.functions import Functions
 from gradscope.capture.collectors.gathers import Gathers
 from gradscope.capture.collectors.growth import Growth
 from gradscope.capture.collectors.holders import Holders
+from gradscope.capture.collectors.late_writes import LateWrites
 from gradscope.capture.collectors.losses import LossLog
 from gradscope.capture.collectors.movement import Movement
 from gradscope.capture.collectors.norms import GradientNorms
 from gradscope.capture.collectors.operands import OperandScanner
 from gradscope.capture.collectors.overwrites import Overwrites
 from gradscope.capture.collectors.protocol import Collector, Collectors
+from gradscope.capture.collectors.rates import LearningRates
+from gradscope.capture.collectors.replicas import Replicas
 from gradscope.capture.collectors.reuses import Reuses
 from gradscope.capture.collectors.series import Series
+from gradscope.capture.collectors.step_effects import StepEffects
 from gradscope.capture.collectors.watching import Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
@@ -50,6 +55,7 @@ from gradscope.capture.hooks.observer import Observer
 from gradscope.capture.hooks.optimizers import Optimizers
 from gradscope.capture.hooks.parameters import ParameterHooks
 from gradscope.capture.hooks.stamper import Stamper
+from gradscope.capture.hooks.training_tools import TrainingTools
 from gradscope.capture.hooks.user_backward import UserBackwardHooks
 from gradscope.capture.leaves.histories import Histories
 from gradscope.capture.leaves.naming import Naming
@@ -106,7 +112,8 @@ class Tracer:
         summaries = CallSummaries(context, clock, archive)
         reuses = Reuses()
         overwrites = Overwrites(context, clock, writes, describer)
-        movement = Movement()
+        movement = Movement(clock)
+        replicas = Replicas(context, clock, values, leaves)
         scanner = OperandScanner(context, writes, describer)
         finiteness = Finiteness(context, clock, walker, summaries, scanner, Blockages(context, cuts))
         functions = Functions(user)
@@ -124,6 +131,11 @@ class Tracer:
             overwrites,
             movement,
             Gathers(clock, values, cuts),
+            Fills(clock, values, leaves),
+            LearningRates(context, clock),
+            StepEffects(context, clock, movement),
+            LateWrites(context, clock, watches),
+            replicas,
             GradientNorms(),
             GradientFlow(context, summaries, archive),
             finiteness,
@@ -150,14 +162,16 @@ class Tracer:
             context, clock, sites, stamps, values, naming, walker, cuts, gradients,
             collectors, loop, mode_stack, stamper,
         )  # fmt: skip
+        optimizers = Optimizers(
+            context, clock, sites, variables, leaves, naming, writes, gradients, collectors, loop, mode_stack
+        )
         self._hooks: list[Hook] = [
             stamper,
             ParameterHooks(context, clock, sites, values, cuts),
             UserBackwardHooks(context, functions),
             engine,
-            Optimizers(
-                context, clock, sites, variables, leaves, naming, writes, gradients, collectors, loop, mode_stack
-            ),
+            optimizers,
+            TrainingTools(context, clock, sites, values, replicas, optimizers.id_of),
             Compiler(context, user, sites, mode_stack),
             mode_stack,
         ]

@@ -30,6 +30,7 @@ GapKind = Literal[
     "nan-hooks",
     "nan-scans",
     "operations",
+    "step-effects",
     "timeline",
     "torch-feature",
     "values",

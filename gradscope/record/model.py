@@ -9,7 +9,10 @@ from gradscope.record.flow import Flow, Jump, NormSample, UpdateSizes
 from gradscope.record.gaps import Gap, GapKind
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.places import Stack
+from gradscope.record.rates import GroupRate, Scheduler
+from gradscope.record.replicas import Replication
 from gradscope.record.training import Event, History, Optimizer, Parameter, Sample
+from gradscope.record.updates import Clip, StepEffect, WriteAfterStep
 
 FORMAT = 2
 
@@ -52,6 +55,12 @@ class Record(Struct):
 
     parameters: list[Parameter] = []
     optimizers: list[Optimizer] = []
+    rates: list[GroupRate] = []
+    schedulers: list[Scheduler] = []
+    step_effects: list[StepEffect] = []
+    writes_after_steps: list[WriteAfterStep] = []
+    clips: list[Clip] = []
+    replication: Replication = field(default_factory=Replication)
     histories: list[History] = []
     watched: bool = False  # a hook or `retain_grad` looks at gradients on their way
     timeline: list[tuple[int, Event]] = []  # the first backward calls, clearings and steps, with their iterations

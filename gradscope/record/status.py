@@ -28,7 +28,7 @@ class ParameterStatus:
     @property
     def never_moved(self) -> bool:
         """It is stepped, and still has the values that it started with."""
-        return self.expects_gradient and not self.facts.moved and self.facts.instances == 1
+        return self.expects_gradient and self.facts.unmoved and self.facts.instances == 1
 
 
 def parameter_statuses(record: Record) -> list[ParameterStatus]:

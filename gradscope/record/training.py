@@ -43,11 +43,22 @@ class Parameter(Struct, omit_defaults=True):
     last_norm: float | None = None  # None when never measured, or not finite
     peak_norm: float = 0.0  # of the finite ones
     was_nonfinite: bool = False
+    zero_gradients: int = 0  # how many of its latest gradients in a row had a norm of zero
+    zero_since: int = 0  # the iteration of the first of those
     optimizers: tuple[int, ...] = ()  # indices into `Record.optimizers`
     updated: StackId | None = None  # the latest write by hand after training began
     loaded: bool = False  # filled by `load_state_dict`
-    moved: bool = False
+    moved: bool = False  # it certainly differs from its value when training began
+    unmoved_until: int = 0  # the latest iteration in which it certainly did not; 0 if it was never compared
+    dtype: str = ""  # when training began: "bfloat16"
+    starts_at_zero: bool = False  # all its elements were zero then
+    filled: StackId | None = None  # the last line that set all its elements to one number, before training
     alias_of: ParameterId | None = None  # a detached twin of that parameter
+
+    @property
+    def unmoved(self) -> bool:
+        """It was compared with its first value, and never differed. With neither this nor `moved`, nothing is known."""
+        return self.unmoved_until > 0 and not self.moved
 
     @property
     def had_nonzero_grad(self) -> bool:

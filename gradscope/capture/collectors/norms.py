@@ -22,5 +22,11 @@ class GradientNorms(Collector):
                 continue
             norm /= scale
             facts.last_norm = norm
+            if norm:
+                facts.zero_gradients = 0
+            else:
+                if not facts.zero_gradients:
+                    facts.zero_since = call.facts.iteration
+                facts.zero_gradients += 1
             if norm > facts.peak_norm:
                 facts.peak_norm = norm

@@ -42,6 +42,9 @@ class Collector:
     def backward_failed(self, call: BackwardCall, error: Exception) -> None:
         """The engine raised."""
 
+    def step_begins(self, step: OptimizerStep) -> None:
+        """`step()` has been called, and its closure has not run. It is not counted yet, nor `with_gradient` known."""
+
     def before_step(self, step: OptimizerStep) -> None:
         """A step is about to run. With a closure its gradients are not known yet, so this comes when it has run."""
 
@@ -70,6 +73,7 @@ class Collectors:
         self.before_backward: Callable[[BackwardCall], None] = self._teller("before_backward")
         self.after_backward: Callable[[BackwardCall], None] = self._teller("after_backward")
         self.backward_failed: Callable[[BackwardCall, Exception], None] = self._teller("backward_failed")
+        self.step_begins: Callable[[OptimizerStep], None] = self._teller("step_begins")
         self.before_step: Callable[[OptimizerStep], None] = self._teller("before_step")
         self.after_step: Callable[[OptimizerStep], None] = self._teller("after_step")
         self.weights_written: Callable[[list[Leaf], CallSite], None] = self._teller("weights_written")

@@ -87,6 +87,9 @@ class Optimizers:
         patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
 
+    def id_of(self, optimizer: Optimizer) -> int:
+        return self._track(optimizer).id
+
     def _group_adder(self, original: Callable[[Optimizer, Any], None]) -> Callable[[Optimizer, Any], None]:
         @functools.wraps(original)
         def add_param_group(optimizer: Optimizer, param_group: Any) -> None:
@@ -159,8 +162,9 @@ class Optimizers:
         if tracked is None:
             return None
         tracked.has_closure = closure is not None
-        if closure is None:
-            with suspended():
+        with suspended():
+            context.guarded(self._note_beginning, optimizer, tracked)
+            if closure is None:
                 context.guarded(self._note_gradients, optimizer, tracked)
         context.thread.stepping = tracked.id
         is_torch = str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
@@ -199,13 +203,21 @@ class Optimizers:
         tracked.facts.stepped = site.id
         return tracked
 
+    def _note_beginning(self, optimizer: Optimizer, tracked: _Tracked) -> None:
+        assert tracked.site is not None
+        parameters = _parameters(optimizer)
+        self._update_members(tracked, parameters)
+        step = OptimizerStep(tracked.id, tracked.facts, optimizer, tracked.site, tracked.members, parameters, [])
+        self._collectors.step_begins(step)
+
     def _note_gradients(self, optimizer: Optimizer, tracked: _Tracked) -> None:
         """Note which gradients a step applies."""
         site, facts = tracked.site, tracked.facts
         assert site is not None
         facts.steps += 1
         parameters = _parameters(optimizer)
-        self._update_members(tracked, parameters)
+        if tracked.has_closure:  # it may have added a group
+            self._update_members(tracked, parameters)
         with_gradient, versions = [], {}
         for leaf, tensor in zip(tracked.members, parameters, strict=True):
             if tensor.is_leaf and tensor.grad is not None:

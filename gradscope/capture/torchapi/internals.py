@@ -33,6 +33,8 @@ SAVED_HOOKS_PUSH = "_push_saved_tensors_default_hooks"
 COMPILER_MODULE, COMPILED_ORIGINAL = "torch._dynamo", "_orig_mod"
 TENSOR_MODULE, STATE_LOADER, PROFILER_BRACKETS = "torch._tensor", "_load_from_state_dict", "_record_function"
 CHECKPOINT_RECOMPUTATION, STEP_WRAPPER = "recompute_fn", "wrapper"  # inner functions
+CLIP_SCALING, PLATEAU_REDUCTION = "_clip_grads_with_norm_", "_reduce_lr"
+DDP_SETUP, DDP_BEFORE_FORWARD = "_ddp_init_helper", "_pre_forward"
 _DEVICE_MODULE = "torch.utils._device"
 
 MISSING: list[tuple[GapKind, str]] = []
@@ -65,6 +67,9 @@ MODULE_CALL: CodeType = _private("nn.Module._wrapped_call_impl.__code__", _NO_CO
 MODULE_DISPATCH: CodeType = _private("nn.Module._call_impl.__code__", _NO_CODE, "tracing is slower")
 AccumulateGrad: Any = _private(
     "_C._functions.AccumulateGrad", type("Missing", (), {}), "gradients are not followed", "backward-calls"
+)
+SchedulerUpdate: Any = _private(
+    "optim.lr_scheduler._enable_get_lr_call", type("Missing", (), {}), "learning-rate schedulers have no source lines"
 )
 autograd_bindings: Any = _private("_C._autograd", None, "saved tensors are not read")
 SAVED_DATA_IS_VISIBLE = hasattr(getattr(autograd_bindings, "SavedTensor", None), "data")
@@ -289,6 +294,16 @@ def distributed_rank() -> int | None:
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank()
     return None
+
+
+def ranks_of(wrapper: Any) -> tuple[int, ...]:
+    """The ranks over which a DistributedDataParallel averages."""
+    return tuple(torch.distributed.get_process_group_ranks(wrapper.process_group))
+
+
+def wrapped_parameters(wrapper: Any) -> list[tuple[Tensor, bool]]:
+    """The parameters inside a DistributedDataParallel, and whether it was told to ignore each."""
+    return [(tensor, name in wrapper.parameters_to_ignore) for name, tensor in wrapper.module.named_parameters()]
 
 
 def members(module: torch.nn.Module) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from gradscope.capture.torchapi.transfers import deliver as deliver
 from gradscope.capture.torchapi.transfers import read as read
 from gradscope.capture.torchapi.transfers import read_later as read_later
 
-FINGERPRINT_SAMPLES = 64
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -105,19 +104,6 @@ def norms(values: list[Tensor]) -> list[float]:
         dtype = torch.float32 if group[0].dtype in _HALF else None  # a norm in float16 overflows at 65,504
         on_device.update(zip(indices, internals.foreach_norm(group, dtype=dtype), strict=True))
     return read([on_device[index] for index in range(len(values))])
-
-
-def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
-    """For each tensor, a text that changes when its values do; empty if it cannot be read.
-
-    They stay in this process: the record holds no tensor contents.
-    """
-    digests = {}
-    for index, values in _readable_by_index(tensors).items():
-        flat = values.reshape(-1)
-        digests[index] = torch.cat([flat.sum(0, keepdim=True), flat[:: max(1, len(flat) // FINGERPRINT_SAMPLES)]])
-    texts = dict(zip(digests, map(repr, read(list(digests.values()))), strict=True))
-    return [texts.get(index, "") for index in range(len(tensors))]
 
 
 def _readable_by_index(tensors: Sequence[object]) -> dict[int, Tensor]:

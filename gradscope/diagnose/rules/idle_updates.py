@@ -32,7 +32,7 @@ def _detect_in_optimizers(evidence: Evidence) -> Iterator[Suspicion[IdleUpdate]]
     record = evidence.record
     for index, optimizer in enumerate(record.optimizers):
         held = {at for at in evidence.held_by(index) if record.parameters[at].had_nonzero_grad}
-        if any(record.parameters[at].moved or record.parameters[at].instances > 1 for at in held):
+        if any(not record.parameters[at].unmoved or record.parameters[at].instances > 1 for at in held):
             continue
         for cut in record.cuts:
             stack = evidence.stack(cut.stack)

@@ -1,0 +1,87 @@
+"""Counts the elements that a step changes: as the number of steps doubles, and whenever a rate changes tenfold."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradscope.capture.collectors.movement import Movement
+from gradscope.capture.collectors.protocol import Collector, OptimizerStep
+from gradscope.capture.collectors.rates import rate_in
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.core.context import Context
+from gradscope.capture.leaves.state import Leaf
+from gradscope.capture.torchapi import digests, readback
+from gradscope.record.updates import Changes, StepEffect
+
+RATE_FACTOR = 10
+MOST_STEPS_FOR_RATES = 24  # of one optimizer
+
+
+class StepEffects(Collector):
+    def __init__(self, context: Context, clock: Clock, movement: Movement) -> None:
+        self._effects = context.record.step_effects
+        self._gaps = context.gaps
+        self._clock = clock
+        self._movement = movement
+        self._measured_rates: dict[int, dict[int, float]] = {}  # by optimizer, at its latest measured step
+        self._steps_for_rates: Counter[int] = Counter()
+        self._running: dict[int, tuple[StepEffect, dict[Leaf, Tensor]]] = {}  # with the samples before the step
+        self._first: dict[Leaf, Tensor] = {}
+
+    def step_begins(self, step: OptimizerStep) -> None:
+        number = step.facts.steps + 1
+        groups = enumerate(step.optimizer.param_groups)
+        rates = {index: rate for index, group in groups if (rate := rate_in(group)) is not None}
+        self._running.pop(step.id, None)
+        if number.bit_count() != 1 and not self._is_due_for_rates(step.id, rates):
+            return
+        self._measured_rates[step.id] = rates
+        samples = {}
+        for leaf, tensor in zip(step.members, step.parameters, strict=True):
+            is_trained = tensor.requires_grad or tensor.grad is not None
+            if is_trained and leaf.facts.instances == 1 and (before := digests.sample(tensor)) is not None:
+                samples[leaf] = before
+        self._running[step.id] = StepEffect(step.id, number, self._clock.iteration, rates), samples
+
+    def after_step(self, step: OptimizerStep) -> None:
+        if step.id not in self._running:
+            return
+        effect, samples = self._running.pop(step.id)
+        self._effects.append(effect)
+        self._movement.check(step.members)
+        for leaf, tensor in zip(step.members, step.parameters, strict=True):
+            before = samples.get(leaf)
+            if before is None or not tensor.is_leaf:
+                continue
+            first = self._first.get(leaf)
+            if first is None or not digests.are_alike(first, before):
+                first = self._first[leaf] = before
+            after, gradient = digests.sample(tensor), digests.sample(tensor.grad)
+            if after is None or gradient is None or not digests.are_alike(after, before) or len(gradient) != len(after):
+                continue
+            # A scaler may skip the step for a gradient that is not finite.
+            pushed = (gradient != 0) & gradient.isfinite()
+            counts = torch.stack([pushed, pushed & (after != before), pushed & (after != first)]).sum(1)
+            readback.read_later([counts], partial(_note_changes, effect, leaf.id))
+
+    def _is_due_for_rates(self, optimizer: int, rates: dict[int, float]) -> bool:
+        measured = self._measured_rates.get(optimizer, rates)
+        if rates == measured or all(_are_near(rate, measured.get(group, rate)) for group, rate in rates.items()):
+            return False
+        self._steps_for_rates[optimizer] += 1
+        if self._steps_for_rates[optimizer] > MOST_STEPS_FOR_RATES:
+            self._gaps.note("step-effects")
+            return False
+        return True
+
+
+def _are_near(rate: float, other: float) -> bool:
+    return rate == other or (rate < other * RATE_FACTOR and other < rate * RATE_FACTOR)
+
+
+def _note_changes(effect: StepEffect, parameter: int, values: list[list[int]]) -> None:
+    effect.changes[parameter] = Changes(*values[0])
