@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from gradscope.record.graph import Graph, ParameterId
 from gradscope.record.keys import FindingKey, finding_key
@@ -160,3 +160,4 @@ class Answer:
     subject: str
     verdict: str
     lines: tuple[tuple[str, str], ...]  # topic and text
+    measurements: dict[str, Any] = field(default_factory=dict)  # as `--format json` gives them

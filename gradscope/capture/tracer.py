@@ -27,6 +27,7 @@ from gradscope.capture.collectors.gathers import Gathers
 from gradscope.capture.collectors.growth import Growth
 from gradscope.capture.collectors.holders import Holders
 from gradscope.capture.collectors.late_writes import LateWrites
+from gradscope.capture.collectors.jumps import Jumps
 from gradscope.capture.collectors.losses import LossLog
 from gradscope.capture.collectors.movement import Movement
 from gradscope.capture.collectors.norms import GradientNorms
@@ -38,6 +39,7 @@ from gradscope.capture.collectors.replicas import Replicas
 from gradscope.capture.collectors.reuses import Reuses
 from gradscope.capture.collectors.series import Series
 from gradscope.capture.collectors.step_effects import StepEffects
+from gradscope.capture.collectors.update_sizes import UpdateSizeMeter
 from gradscope.capture.collectors.watching import Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
@@ -138,6 +140,8 @@ class Tracer:
             replicas,
             GradientNorms(),
             GradientFlow(context, summaries, archive),
+            UpdateSizeMeter(clock, summaries),
+            Jumps(context),
             finiteness,
             failures,
             growth,

@@ -21,6 +21,11 @@ class ReportFormat(str, Enum):
     markdown = "markdown"
 
 
+class AnswerFormat(str, Enum):
+    text = "text"
+    json = "json"
+
+
 class GraphFormat(str, Enum):
     svg = "svg"
     png = "png"
@@ -86,12 +91,29 @@ def graph(
 
 
 def why(
-    name: Annotated[str, Argument(metavar="NAME", help="A parameter or a module, such as model.encoder.")],
+    name: Annotated[
+        str | None,
+        Argument(
+            metavar="[NAME]", help="A parameter or a module, such as model.encoder. Without it, list all modules."
+        ),
+    ] = None,
     folder: Folder = DEFAULT_FOLDER,
+    format: Annotated[AnswerFormat, Option(help="What to write to stdout.")] = AnswerFormat.text,
 ) -> None:
-    """Say why a parameter does or does not learn."""
-    from gradscope.diagnose.why import explain_parameter
-    from gradscope.render.why import print_answers
+    """Say why a model, or a part of it, does or does not learn."""
+    from gradscope.diagnose.why import explain_parameter, explain_spikes
+    from gradscope.record.store import record_files
+    from gradscope.render.why import answers_data, modules_data, print_answers, print_modules
     from gradscope.report.building import saved_report
 
-    print_answers(explain_parameter(saved_report(folder), name), sys.stdout)
+    if name and folder == DEFAULT_FOLDER and record_files(Path(name)):
+        name, folder = None, Path(name)
+    saved = saved_report(folder)
+    if name is None and format is AnswerFormat.json:
+        print(json.dumps(modules_data(saved, explain_spikes(saved)), indent=2))
+    elif name is None:
+        print_modules(saved, explain_spikes(saved), sys.stdout)
+    elif format is AnswerFormat.json:
+        print(json.dumps(answers_data(explain_parameter(saved, name)), indent=2))
+    else:
+        print_answers(explain_parameter(saved, name), sys.stdout)

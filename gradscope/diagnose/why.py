@@ -13,6 +13,7 @@ from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.lookup import common_owner, parameters_named
 from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.starvation import cuts_before
+from gradscope.diagnose.why_measurements import Measurements, spike_data, spike_lines
 from gradscope.findings import Answer, Report
 from gradscope.ops import node_name
 from gradscope.quantities import counted
@@ -40,8 +41,18 @@ def explain_parameter(report: Report, name: str) -> list[Answer]:
     for group in groups.values():
         subject, several = _subject(evidence, group, made)
         verdict = _verdict(evidence, report, group[0], group[0] in crash_cuts, several)
-        answers.append(Answer(subject, verdict, _lines(evidence, group, crash_cuts.get(group[0]))))
+        measurements = Measurements(evidence, group)
+        lines = _lines(evidence, group, crash_cuts.get(group[0]), measurements)
+        answers.append(Answer(subject, verdict, lines, measurements.data()))
     return answers
+
+
+def explain_spikes(report: Report) -> Answer:
+    """The run's spikes, which stand below the table of modules."""
+    evidence = Evidence(report.records[0])
+    jumps = evidence.record.jumps
+    spikes = [spike_data(evidence, jump) for jump in jumps]
+    return Answer("", "", tuple(spike_lines(evidence, jumps)), {"spikes": spikes})
 
 
 def _crash_cuts(evidence: Evidence) -> dict[ParameterId, cuts.CutPath]:
@@ -125,7 +136,9 @@ def _state(status: ParameterStatus) -> tuple[str, str]:
     return f"it gets a gradient and has not moved; {advice}", f"they get gradients and have not moved; {advice}"
 
 
-def _lines(evidence: Evidence, group: list[ParameterId], crash_cut: cuts.CutPath | None) -> tuple[tuple[str, str], ...]:
+def _lines(
+    evidence: Evidence, group: list[ParameterId], crash_cut: cuts.CutPath | None, measurements: Measurements
+) -> tuple[tuple[str, str], ...]:
     record = evidence.record
     facts = [record.parameters[index] for index in group]
     lines = [("path", _ending(evidence, crash_cut) if crash_cut else _path(evidence, group[0]))]
@@ -135,9 +148,11 @@ def _lines(evidence: Evidence, group: list[ParameterId], crash_cut: cuts.CutPath
             lines.append((topic, ", ".join(places)))
     if norm := _norm(evidence, group):
         lines.append(("gradient norm", norm))
-    ends_at_zero = any(parameter.last_norm == 0 for parameter in facts)
+    lines += measurements.gradient_lines()
+    # A gradient can turn zero after the last iteration in which its path was measured.
+    is_unexplained = any(parameter.last_norm == 0 for parameter in facts) and "zero from" not in dict(lines)
     for blockage in record.blockages:
-        if ends_at_zero and not set(group).isdisjoint(blockage.parameters):
+        if is_unexplained and not set(group).isdisjoint(blockage.parameters):
             where = f"`{node_name(blockage.op)}` at {evidence.place(blockage.stack)}"
             lines.append(
                 ("zero from", f"{where} got a gradient and passed on only zeros, in iteration {blockage.iteration}")
@@ -149,6 +164,7 @@ def _lines(evidence: Evidence, group: list[ParameterId], crash_cut: cuts.CutPath
     ][:1]
     moved = sum(parameter.moved for parameter in facts)
     lines.append(("optimizer", "; ".join(_optimizers(evidence, group) + by_hand) or "none"))
+    lines += measurements.update_lines()
     lines.append(("moved", "yes" if moved == len(facts) else f"{moved} of {len(facts)} tensors" if moved else "no"))
     return tuple(lines)
 

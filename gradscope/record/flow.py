@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 from msgspec import Struct
 
 from gradscope.record.graph import Backward, ParameterId
 
 Norm = float | None
 """An L2 norm. It is 0 only if every element is. None stands for NaN or inf, and for a gradient that was not read."""
+
+
+def rounded(norm: float) -> Norm:
+    """A norm as the record holds it."""
+    return float(f"{norm:.4g}") if math.isfinite(norm) else None
 
 
 class Units(Struct, frozen=True, array_like=True):
@@ -47,3 +54,7 @@ class Jump(Struct):
     loss: tuple[float, float] | None  # the usual value and this call's, if it jumped
     norm: tuple[float, float] | None
     norms: dict[ParameterId, Norm]
+
+    @property
+    def factor(self) -> float:
+        return max(value / usual for usual, value in filter(None, (self.loss, self.norm)))

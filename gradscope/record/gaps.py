@@ -31,6 +31,7 @@ GapKind = Literal[
     "nan-scans",
     "operations",
     "step-effects",
+    "spikes",
     "timeline",
     "torch-feature",
     "values",

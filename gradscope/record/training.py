@@ -98,3 +98,5 @@ class Sample(Struct, omit_defaults=True):
     held_bytes: int = 0  # live nodes that are not freed, times the bytes measured for nodes of the same line
     loss: float | None = None  # None when unknown, or not finite
     gradient_norms: dict[str, float | None] = field(default_factory=dict)  # by module; None is not finite
+    losses: dict[StackId, float | None] = field(default_factory=dict)  # by the line of the backward call
+    steps: int = 0  # so far, of the optimizer that has taken most

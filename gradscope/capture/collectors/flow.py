@@ -19,7 +19,7 @@ from gradscope.capture.torchapi import internals, measures, readback
 from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.internals import AutogradNode
 from gradscope.ops import Trait, of_node
-from gradscope.record.flow import Flow, Norm, Units
+from gradscope.record.flow import Flow, Norm, Units, rounded
 from gradscope.record.graph import Backward
 from gradscope.record.model import Record
 
@@ -143,10 +143,9 @@ def _unit_axis(node: AutogradNode, dimensions: int) -> int:
 def _flow_of(call: _Pending, values: list[list[float]]) -> Flow:
     def norm_at(places: list[int | None]) -> Norm:
         known = [place for place in places if place is not None]
-        norm = math.hypot(*(measures.norm_from(values[place]) for place in known)) / call.scale
-        if len(known) < len(places) or not math.isfinite(norm):
+        if len(known) < len(places):
             return None
-        return float(f"{norm:.4g}")
+        return rounded(math.hypot(*(measures.norm_from(values[place]) for place in known)) / call.scale)
 
     flow = Flow(call.backward, [None] * call.nodes, [()] * call.nodes)
     for index, edges in call.passed.items():

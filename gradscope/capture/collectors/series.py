@@ -6,14 +6,17 @@ import math
 import re
 
 from gradscope.capture.collectors.growth import Growth
-from gradscope.capture.collectors.protocol import Collector
+from gradscope.capture.collectors.protocol import Collector, OptimizerStep
 from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.leaves.state import Leaf
+from gradscope.record.flow import NormSample, rounded
 from gradscope.record.model import Record
 from gradscope.record.training import Sample
 
 MOST_SAMPLES = 400
 MOST_GROUPS = 12
+MOST_NORM_SAMPLES = 64
+MOST_LOSSES = 8  # of one iteration
 
 
 class Series(Collector):
@@ -21,7 +24,11 @@ class Series(Collector):
         self._growth = growth
         self._samples: list[Sample] = []
         self._stride = 1
+        self._norm_samples: list[NormSample] = []
+        self._norm_stride = 1
+        self._steps = 0
         self._loss: float | None = None
+        self._losses: dict[int, float | None] = {}
         self._norms: dict[Leaf, float] = {}
         self._groups: dict[str, str] = {}
         self._grouped: list[Leaf] = []
@@ -33,25 +40,37 @@ class Series(Collector):
         losses = call.losses()
         if losses and isinstance(losses[0], float):
             self._loss = losses[0] / call.loss_scale() if math.isfinite(losses[0]) else None
+            if len(self._losses) < MOST_LOSSES or call.site.id in self._losses:
+                self._losses[call.site.id] = self._loss
 
     def after_backward(self, call: BackwardCall) -> None:
         scale = call.loss_scale()
         self._norms.update({leaf: norm / scale for leaf, _, norm in call.gradient_norms() if leaf is not None})
+
+    def after_step(self, step: OptimizerStep) -> None:
+        self._steps = max(self._steps, step.facts.steps)
 
     def iteration_ended(self, iteration: int) -> None:
         if (iteration - 1) % self._stride == 0:
             self._samples.append(self._sample(iteration, *self._growth.at_iteration_end))
             if len(self._samples) > MOST_SAMPLES:
                 self._samples, self._stride = self._samples[::2], self._stride * 2
-        self._loss, self._norms = None, {}
+        if (iteration - 1) % self._norm_stride == 0:
+            self._norm_samples.append(self._norm_sample(iteration))
+            if len(self._norm_samples) > MOST_NORM_SAMPLES:
+                self._norm_samples, self._norm_stride = self._norm_samples[::2], self._norm_stride * 2
+        self._loss, self._losses, self._norms = None, {}, {}
 
     def iterations_merged(self) -> None:
         self._samples, self._stride = [], 1
+        self._norm_samples, self._norm_stride = [], 1
 
     def snapshot(self, record: Record) -> None:
         if not record.iterations:
             return
-        record.samples = self._samples.copy()
+        record.samples, record.norm_samples = self._samples.copy(), self._norm_samples.copy()
+        if self._norms:
+            record.norm_samples.append(self._norm_sample(record.iterations))
         if self._samples and self._samples[-1].iteration == record.iterations:
             return
         if self._norms or self._loss is not None or not self._samples:
@@ -63,9 +82,11 @@ class Series(Collector):
             self._regroup(leaves)
         norms: dict[str, float | None] = {}
         for group, indices in self._indices.items():
-            norm = math.hypot(*map(values.__getitem__, indices))
-            norms[group] = float(f"{norm:.4g}") if math.isfinite(norm) else None
-        return Sample(iteration, live_nodes, held_bytes, self._loss, norms)
+            norms[group] = rounded(math.hypot(*map(values.__getitem__, indices)))
+        return Sample(iteration, live_nodes, held_bytes, self._loss, norms, self._losses.copy(), self._steps)
+
+    def _norm_sample(self, iteration: int) -> NormSample:
+        return NormSample(iteration, {leaf.id: rounded(norm) for leaf, norm in self._norms.items()})
 
     def _regroup(self, leaves: list[Leaf]) -> None:
         self._grouped, self._indices = leaves, {}
