@@ -132,8 +132,9 @@ def _state(status: ParameterStatus) -> tuple[str, str]:
         return "it gets a gradient, but no optimizer steps it", "they get gradients, but no optimizer steps them"
     if facts.moved:
         return "it learns", "they learn"
-    advice = "look at the learning rate"
-    return f"it gets a gradient and has not moved; {advice}", f"they get gradients and have not moved; {advice}"
+    if not status.never_moved:
+        return "it is stepped; whether it moved is not known", "they are stepped; whether they moved is not known"
+    return "it gets a gradient and has not moved", "they get gradients and have not moved"
 
 
 def _lines(

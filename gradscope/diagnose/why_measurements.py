@@ -18,6 +18,7 @@ from gradscope.record.places import StackId
 
 Line = tuple[str, str]  # topic and text
 
+MOST_TERMS = 6
 MOST_FACTORS = 3
 MOST_PLACES = 3
 MOST_WAYPOINTS = 4  # between the loss and the parameter
@@ -31,7 +32,9 @@ class Measurements:
     def __init__(self, evidence: Evidence, group: list[ParameterId]) -> None:
         self._evidence = evidence
         self._group = group
-        self._terms = list(dict.fromkeys(reach.name for reach in terms_reaching(evidence, set(group))))
+        reaches = terms_reaching(evidence, set(group))
+        self._terms = list(dict.fromkeys(reach.name for reach in reaches if not reach.trains.isdisjoint(group)))
+        self._idle_terms = [reach.name for reach in reaches if reach.name not in self._terms]
         self._updates = relative_updates(evidence.record, group)
         self._jumps = [jump for jump in evidence.record.jumps if not jump.norms.keys().isdisjoint(group)]
         self.path = gradient_path(evidence, group)
@@ -39,7 +42,9 @@ class Measurements:
     def gradient_lines(self) -> list[Line]:
         lines = []
         if self._terms:
-            lines.append(("loss terms", listed(self._terms, most=6)))
+            lines.append(("trained by", listed(self._terms, MOST_TERMS)))
+        if self._idle_terms:
+            lines.append(("reached by", f"{listed(self._idle_terms, MOST_TERMS)}, with no update from that gradient"))
         if self.path:
             lines += _path_lines(self._evidence, self.path)
         return lines + spike_lines(self._evidence, self._jumps)
@@ -60,7 +65,7 @@ class Measurements:
         measured = {index: norm for index, norm in norms.items() if norm is not None}
         return {
             "parameters": [evidence.parameter_name(index) for index in self._group],
-            "loss_terms": self._terms,
+            "trained_by": self._terms,
             "gradient_norm": _finite(total_norm(measured, self._group)),
             "relative_updates": [{"iteration": iteration, "size": size} for iteration, size in self._updates],
             "gradient_path": path and _path_data(evidence, path),

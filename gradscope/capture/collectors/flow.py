@@ -59,7 +59,7 @@ class GradientFlow(Collector):
         self._summaries = summaries
         self._archive = archive
         self._graphs: dict[int, int] = {}  # calls over the same operations and leaves share a graph
-        self._pending: list[_Pending] = []
+        self._pending: dict[BackwardCall, _Pending] = {}
         self._flows: dict[int, list[Flow]] = {}  # by line
 
     def before_backward(self, call: BackwardCall) -> None:
@@ -74,20 +74,19 @@ class GradientFlow(Collector):
         for index, node in enumerate(call.nodes):
             if call.kinds[index] is not internals.AccumulateGrad:
                 call.cleanups.append(node.register_hook(partial(self._after_node, pending, node, index)).remove)
-        call.cleanups.append(partial(self._pending.append, pending))
+        self._pending[call] = pending
+        call.cleanups.append(partial(self._pending.pop, call))
 
-    def iteration_ended(self, iteration: int) -> None:
-        if self._pending:
-            self._read_pending()
+    def after_backward(self, call: BackwardCall) -> None:
+        if pending := self._pending.get(call):
+            readback.read_later(pending.numbers, partial(self._receive, pending))
 
     def iterations_merged(self) -> None:
-        self._read_pending()
         for flows in self._flows.values():
             for flow in flows:
                 flow.backward.iteration = 1
 
     def snapshot(self, record: Record) -> None:
-        self._read_pending()
         flows = [flow for flows in self._flows.values() for flow in flows]
         record.flows = sorted(flows, key=lambda flow: flow.backward.iteration)
 
@@ -106,15 +105,10 @@ class GradientFlow(Collector):
             with suspended():
                 self._context.guarded(_measure, pending, node, index, results, received)
 
-    def _read_pending(self) -> None:
-        pending = self._pending.copy()
-        del self._pending[: len(pending)]
-        values = readback.read([number for call in pending for number in call.numbers])
-        for call in pending:
-            flows = self._flows[call.backward.stack]
-            flows.append(_flow_of(call, values[: len(call.numbers)]))
-            del values[: len(call.numbers)]
-            del flows[1:-LATEST_FLOWS]
+    def _receive(self, pending: _Pending, values: list[list[float]]) -> None:
+        flows = self._flows[pending.backward.stack]
+        flows.append(_flow_of(pending, values))
+        del flows[1:-LATEST_FLOWS]
 
 
 def _measure(

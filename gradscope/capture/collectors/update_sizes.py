@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -62,6 +63,7 @@ class UpdateSizeMeter(Collector):
 
     def snapshot(self, record: Record) -> None:
         self._compare(self._clock.iteration)
+        readback.deliver()
         record.update_sizes = self._measured.copy()
 
     def _sample(self, weights: Iterable[tuple[Leaf, Tensor]]) -> None:
@@ -82,7 +84,10 @@ class UpdateSizeMeter(Collector):
             ):
                 factors[leaf.id] = math.sqrt(max(tensor.numel() / after.numel(), 1))
                 tensors += [after - before, before]
-        norms = readback.norms(tensors)
+        if tensors:
+            readback.read_later(internals.foreach_norm(tensors), partial(self._receive, iteration, factors))
+
+    def _receive(self, iteration: int, factors: dict[int, float], norms: list[float]) -> None:
         sizes = {
             leaf: (float(f"{change * factor:.4g}"), float(f"{weight * factor:.4g}"))
             for (leaf, factor), change, weight in zip(factors.items(), norms[::2], norms[1::2], strict=True)
