@@ -26,8 +26,8 @@ from gradscope.capture.collectors.functions import Functions
 from gradscope.capture.collectors.gathers import Gathers
 from gradscope.capture.collectors.growth import Growth
 from gradscope.capture.collectors.holders import Holders
-from gradscope.capture.collectors.late_writes import LateWrites
 from gradscope.capture.collectors.jumps import Jumps
+from gradscope.capture.collectors.late_writes import LateWrites
 from gradscope.capture.collectors.losses import LossLog
 from gradscope.capture.collectors.movement import Movement
 from gradscope.capture.collectors.norms import GradientNorms

@@ -15,6 +15,7 @@ from gradscope.record.graph import ParameterId
 from gradscope.record.modules import parameters_by_module, relative_updates, total_norm
 from gradscope.record.parameters import last_norm
 from gradscope.record.places import StackId
+from gradscope.record.rates import GroupRate, rate_of
 
 Line = tuple[str, str]  # topic and text
 
@@ -24,6 +25,7 @@ MOST_PLACES = 3
 MOST_WAYPOINTS = 4  # between the loss and the parameter
 MOST_ACTIVATIONS = 2
 MOST_SPIKES = 3
+MOST_GROUPS = 4
 
 
 class Measurements:
@@ -35,6 +37,8 @@ class Measurements:
         reaches = terms_reaching(evidence, set(group))
         self._terms = list(dict.fromkeys(reach.name for reach in reaches if not reach.trains.isdisjoint(group)))
         self._idle_terms = [reach.name for reach in reaches if reach.name not in self._terms]
+        latest = [rate_of(evidence.record.rates, index) for index in group]
+        self._rates = [rate for rate in evidence.record.rates if any(rate is other for other in latest)]
         self._updates = relative_updates(evidence.record, group)
         self._jumps = [jump for jump in evidence.record.jumps if not jump.norms.keys().isdisjoint(group)]
         self.path = gradient_path(evidence, group)
@@ -50,13 +54,15 @@ class Measurements:
         return lines + spike_lines(self._evidence, self._jumps)
 
     def update_lines(self) -> list[Line]:
+        lines = [("learning rate", _rate_text(self._evidence, rate, len(self._rates) > 1)) for rate in self._rates]
+        lines = list(dict.fromkeys(lines))[:MOST_GROUPS]
         if not self._updates:
-            return []
+            return lines
         (first_iteration, first), (iteration, last) = self._updates[0], self._updates[-1]
         text = f"{last:.2g} of the weights' norm in iteration {iteration:,}"
         if iteration != first_iteration:
             text += f", {first:.2g} in iteration {first_iteration:,}"
-        return [("update size", text)]
+        return [*lines, ("update size", text)]
 
     def data(self) -> dict[str, Any]:
         """docs/why.md describes the keys, and other programs read them."""
@@ -67,6 +73,7 @@ class Measurements:
             "parameters": [evidence.parameter_name(index) for index in self._group],
             "trained_by": self._terms,
             "gradient_norm": _finite(total_norm(measured, self._group)),
+            "learning_rates": [_rate_data(evidence, rate) for rate in self._rates],
             "relative_updates": [{"iteration": iteration, "size": size} for iteration, size in self._updates],
             "gradient_path": path and _path_data(evidence, path),
             "spikes": [spike_data(evidence, jump) for jump in self._jumps],
@@ -97,6 +104,34 @@ def spike_data(evidence: Evidence, jump: Jump) -> dict[str, Any]:
         "iteration": jump.backward.iteration,
         "module": _largest_module(evidence, jump),
         **{name: rise and {"usual": rise[0], "value": rise[1]} for name, rise in rises.items()},
+    }
+
+
+def _rate_text(evidence: Evidence, rate: GroupRate, name_group: bool) -> str:
+    first, highest, last = rate.points[0], rate.highest, rate.last
+    if all(point.rate == last.rate for point in (*rate.points, highest)):
+        text = f"{last.rate:.3g} throughout"
+    else:
+        parts = [f"{first.rate:.3g} at first"]
+        if highest.rate > max(first.rate, last.rate):
+            parts.append(f"{highest.rate:.3g} at step {highest.step:,}")
+        if rate.zero_since is None:
+            parts.append(f"{last.rate:.3g} at the last step")
+        else:
+            parts.append(f"0 from step {rate.zero_since:,} on")
+        text = ", ".join(parts)
+    if name_group:
+        text += f" (group {rate.group} of `{evidence.optimizer_name(rate.optimizer)}`)"
+    return text
+
+
+def _rate_data(evidence: Evidence, rate: GroupRate) -> dict[str, Any]:
+    return {
+        "optimizer": evidence.optimizer_name(rate.optimizer),
+        "group": rate.group,
+        "first": _finite(rate.points[0].rate),
+        "highest": _finite(rate.highest.rate),
+        "last": _finite(rate.last.rate),
     }
 
 

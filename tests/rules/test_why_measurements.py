@@ -103,6 +103,20 @@ def test_the_update_size_is_that_of_the_whole_tensor(width, update):
     assert measured["size"] == pytest.approx(float(result.output), rel=0.05)
 
 
+def test_the_rate_is_the_one_that_each_group_was_stepped_with():
+    report = run("""
+        model = mlp()
+        opt = torch.optim.SGD([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.02}], 0.1)
+        schedule = torch.optim.lr_scheduler.LambdaLR(opt, [lambda step: 0.5**step, lambda step: 1])
+        for _ in range(3):
+            opt.zero_grad(); model(x).square().mean().backward(); opt.step(); schedule.step()
+    """).report
+    assert texts(answer_for(report, "model"), "learning rate") == [
+        "0.1 at first, 0.025 at the last step (group 0 of `opt`)",
+        "0.02 throughout (group 1 of `opt`)",
+    ]
+
+
 def test_a_spike_has_its_iteration_and_its_graph(spiky):
     (text,) = texts(answer_for(spiky, "model"), "spike")
     assert text.startswith("in iteration 13 the loss rose")
@@ -123,7 +137,7 @@ def test_terms_whose_gradient_is_dropped_do_not_train():
             fooled = -critic(maker(x)).mean()
             first.zero_grad(); fooled.backward(); first.step()
     """).report
-    answer = answer_for(report, "critic")
+    answer = answer_for(report, "critic.0")
     assert texts(answer, "trained by") == ["`judged`"]
     assert texts(answer, "reached by")[0].startswith("`fooled`")
 
