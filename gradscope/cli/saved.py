@@ -107,7 +107,7 @@ def why(
     from gradscope.report.building import saved_report
 
     if name and folder == DEFAULT_FOLDER and record_files(Path(name)):
-        name, folder = None, Path(name)
+        folder, name = Path(name), None
     saved = saved_report(folder)
     if name is None and format is AnswerFormat.json:
         print(json.dumps(modules_data(saved, explain_spikes(saved)), indent=2))
