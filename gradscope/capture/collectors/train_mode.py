@@ -1,0 +1,125 @@
+"""Notes forward passes in train mode from which nothing is backpropagated, and what becomes of their outputs."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+from torch import is_grad_enabled
+
+from gradscope import op_families as families
+from gradscope import ops
+from gradscope.capture.collectors.lineages import HeardCall, Lineages, Trail, followable
+from gradscope.capture.collectors.mode_layers import MODE_DEPENDENT, calling_modules, dependence_of
+from gradscope.capture.collectors.switches import ByModule, Switches
+from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector, Watches
+from gradscope.capture.core.clock import Clock
+from gradscope.capture.graphs.backward import BackwardCall
+from gradscope.capture.stacks.sites import CallSite
+from gradscope.capture.torchapi import internals
+from gradscope.record.model import Record
+from gradscope.record.modes import TrainModePass
+
+SENTINEL_CALLS = 2048
+
+
+class OutputTrail(Trail):
+    """Follows everything that derives from one forward pass."""
+
+    def __init__(self, facts: TrainModePass, site: CallSite, layer_calls: dict[CallSite, None]) -> None:
+        self.facts = facts
+        self.site = site
+        self.layer_calls = layer_calls  # every place from which the same layer built a graph
+        self.graph_sites: set[CallSite] = set()  # where the pass's values entered a graph
+
+    def passes_through(self, heard: HeardCall) -> bool:
+        if any(tensor.requires_grad for tensor, _ in heard.outputs):
+            self.graph_sites.add(heard.site)
+        if self.facts.scored is None and self._is_scoring(heard):
+            self.facts.scored = heard.site.id
+        is_best_class = heard.op == "argmax" or (heard.op in ("max", "topk") and len(heard.outputs) == 2)
+        if self.facts.predicted is None and is_best_class and not heard.site.stack.module:
+            self.facts.predicted = heard.site.id
+        return True
+
+    def _is_scoring(self, heard: HeardCall) -> bool:
+        """Whether the output is set against a tensor that does not come from the model, such as the labels."""
+        is_comparison = heard.op in ("eq", "ne", "sub") and not heard.site.stack.module
+        if not (is_comparison or heard.op in families.LOSSES):
+            return False
+        others = (tensor for tensor, lineage in heard.inputs if not _output_trails(lineage.trails))
+        return any(tensor.dim() > 0 for tensor in others)
+
+
+class TrainMode(OperationCollector):
+    def __init__(self, clock: Clock, watches: Watches, switches: Switches, lineages: Lineages) -> None:
+        self._clock = clock
+        self._switches = switches
+        self._lineages = lineages
+        self._layer_calls = ByModule()
+        self._trails: dict[tuple[CallSite, bool], OutputTrail] = {}  # by whether gradients were enabled
+        self._first_mode: dict[CallSite, bool] = {}
+        self._last_backward = 0
+        # One line is heard in every call, for a loop that serves both to train and to evaluate.
+        self._sentinel: CallSite | None = None
+        self._sentinel_calls = 0
+        switches.listeners.append(lambda: watches.wake(self))
+
+    def watches(self, name: str) -> bool:
+        return ops.of_call(name).name in MODE_DEPENDENT
+
+    def after_operation(self, call: OperationCall) -> int:
+        dependence = dependence_of(ops.of_call(call.name).name, call)
+        if self._clock.backward_depth or dependence is None or dependence.kind == "noise" or not dependence.is_active:
+            return NEVER
+        site, has_grad = call.site, is_grad_enabled()
+        if (site, has_grad) not in self._trails:
+            self._note_pass(call, has_grad, moves_statistics=dependence.kind == "statistics")
+        if self._sentinel is None and has_grad:
+            self._sentinel = site
+        if site is self._sentinel and self._sentinel_calls < SENTINEL_CALLS:
+            self._sentinel_calls += 1
+            return self._clock.iteration
+        return NEVER
+
+    def after_backward(self, call: BackwardCall) -> None:
+        self._last_backward = self._clock.order
+
+    def snapshot(self, record: Record) -> None:
+        record.train_mode_passes = []
+        for (site, has_grad), trail in list(self._trails.items()):
+            if trail.site is not site or (has_grad and site.walked):
+                continue
+            trained = next((other.id for other in list(trail.layer_calls) if other.walked), None)
+            feeds_training = any(other.walked for other in list(trail.graph_sites))
+            record.train_mode_passes.append(replace(trail.facts, trained=trained, feeds_training=feeds_training))
+
+    def _note_pass(self, call: OperationCall, has_grad: bool, moves_statistics: bool) -> None:
+        site, modules, outputs = call.site, calling_modules(call), followable([call.result])
+        if not outputs or not modules or not all(map(internals.is_training, modules)):
+            return  # where a layer is in train mode within a model in eval mode, the script has set it so
+        layer = modules[0]
+        if self._layer_calls.of(layer) is None:
+            self._layer_calls.put(layer, {})
+        if has_grad:
+            self._layer_calls.of(layer)[site] = None
+        if self._first_mode.setdefault(site, has_grad) != has_grad:
+            self._lineages.hear_again()
+        lineage = self._lineages.of(outputs[0])
+        for trail in _output_trails(lineage.trails):  # an earlier layer of this pass speaks for it
+            if trail.facts.moves_statistics or not moves_statistics:
+                self._trails[site, has_grad] = trail
+                return
+        switch = self._switches.latest(layer)
+        is_switched = switch is not None and switch.order > self._last_backward
+        facts = TrainModePass(
+            site.stack.module or type(layer).__name__,
+            site.id,
+            self._clock.iteration,
+            moves_statistics,
+            follows_train_call=is_switched,
+        )
+        trail = self._trails[site, has_grad] = OutputTrail(facts, site, self._layer_calls.of(layer))
+        lineage.trails |= {trail}
+
+
+def _output_trails(trails: frozenset[object]) -> list[OutputTrail]:
+    return [trail for trail in trails if isinstance(trail, OutputTrail)]
