@@ -11,12 +11,15 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from gradscope.capture.collectors.activations import Activations
 from gradscope.capture.collectors.blockages import Blockages
+from gradscope.capture.collectors.broadcasts import Broadcasts
 from gradscope.capture.collectors.calls import CallSummaries
 from gradscope.capture.collectors.checkpoints import Checkpoints
 from gradscope.capture.collectors.constants import Constants
 from gradscope.capture.collectors.crossings import Crossings
 from gradscope.capture.collectors.describe import TensorDescriber
+from gradscope.capture.collectors.eval_mode import EvalMode
 from gradscope.capture.collectors.failure_log import FailureLog
 from gradscope.capture.collectors.failures import Failures
 from gradscope.capture.collectors.fills import Fills
@@ -28,6 +31,7 @@ from gradscope.capture.collectors.growth import Growth
 from gradscope.capture.collectors.holders import Holders
 from gradscope.capture.collectors.jumps import Jumps
 from gradscope.capture.collectors.late_writes import LateWrites
+from gradscope.capture.collectors.lineages import Lineages
 from gradscope.capture.collectors.losses import LossLog
 from gradscope.capture.collectors.movement import Movement
 from gradscope.capture.collectors.norms import GradientNorms
@@ -39,6 +43,8 @@ from gradscope.capture.collectors.replicas import Replicas
 from gradscope.capture.collectors.reuses import Reuses
 from gradscope.capture.collectors.series import Series
 from gradscope.capture.collectors.step_effects import StepEffects
+from gradscope.capture.collectors.switches import Switches
+from gradscope.capture.collectors.train_mode import TrainMode
 from gradscope.capture.collectors.update_sizes import UpdateSizeMeter
 from gradscope.capture.collectors.watching import Watches
 from gradscope.capture.core.clock import Clock
@@ -53,6 +59,7 @@ from gradscope.capture.hooks.compiler import Compiler
 from gradscope.capture.hooks.dataflow import Dataflow
 from gradscope.capture.hooks.engine import Engine
 from gradscope.capture.hooks.mode_stack import ModeStack
+from gradscope.capture.hooks.module_modes import ModuleModeHooks
 from gradscope.capture.hooks.observer import Observer
 from gradscope.capture.hooks.optimizers import Optimizers
 from gradscope.capture.hooks.parameters import ParameterHooks
@@ -125,6 +132,8 @@ class Tracer:
         growth = Growth(clock, sites, holders)
         crossings = Crossings(context, stamps, variables)
         checkpoints = Checkpoints(context, clock, values)
+        lineages = Lineages(context, clock, values, watches, [Broadcasts(clock), Activations(clock)])
+        switches = Switches(clock, sites)
 
         # They hear each event in this order.
         listeners: list[Collector] = [
@@ -145,6 +154,9 @@ class Tracer:
             finiteness,
             failures,
             growth,
+            lineages,
+            TrainMode(clock, watches, switches, lineages),
+            EvalMode(clock, watches, switches, naming),
             Series(growth),
         ]
         if options.loss_log:
@@ -173,6 +185,7 @@ class Tracer:
             stamper,
             ParameterHooks(context, clock, sites, values, cuts),
             UserBackwardHooks(context, functions),
+            ModuleModeHooks(context, switches),
             engine,
             optimizers,
             TrainingTools(context, clock, sites, values, replicas, optimizers.id_of),

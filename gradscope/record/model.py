@@ -8,6 +8,8 @@ from gradscope.record import facts
 from gradscope.record.flow import Flow, Jump, NormSample, UpdateSizes
 from gradscope.record.gaps import Gap, GapKind
 from gradscope.record.graph import Backward, Graph
+from gradscope.record.loss_inputs import Activation, Broadcast
+from gradscope.record.modes import ActiveDropout, EvalModeTraining, TrainModePass
 from gradscope.record.places import Stack
 from gradscope.record.rates import GroupRate, Scheduler
 from gradscope.record.replicas import Replication
@@ -78,6 +80,14 @@ class Record(Struct):
     segments: list[facts.Segment] = []
     compiled: list[facts.CompiledOp] = []
     failures: list[facts.Failure] = []
+
+    has_loss_inputs: bool = False  # shapes and activations were followed
+    broadcasts: list[Broadcast] = []
+    activations: list[Activation] = []
+    has_mode_dependent_layers: bool = False
+    eval_mode_trainings: list[EvalModeTraining] = []
+    train_mode_passes: list[TrainModePass] = []
+    active_dropouts: list[ActiveDropout] = []
 
     @property
     def observed_iterations(self) -> int:

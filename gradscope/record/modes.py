@@ -17,6 +17,7 @@ class EvalModeTraining(Struct, omit_defaults=True):
     iteration: int
     layers: dict[str, str]  # those in eval mode that depend on it, and how: "dropout", "statistics" or "noise"
     trained_before: bool = False  # the same call had run in train mode
+    has_fixed_parts: bool = False  # some layers were in eval mode before the switch
     was_in_train_mode: bool = False  # until the switch
     train_call: StackId | None = None  # the latest train() on the model before the switch
     partly_restored: bool = False  # train() was called on a part of the model after the evaluation
@@ -34,6 +35,7 @@ class TrainModePass(Struct, omit_defaults=True):
     predicted: StackId | None = None  # where the best class was picked from it
     feeds_training: bool = False  # something that derives from it entered a loss
     follows_train_call: bool = False  # train() was called since the last backward call
+    has_fixed_parts: bool = False  # other layers of the model are in eval mode
 
 
 class ActiveDropout(Struct, omit_defaults=True):

@@ -93,4 +93,4 @@ class PassAs(Remedy):
 
     @property
     def help(self) -> str:
-        return f"pass {self.subject('the values')} as `{self.keyword}=`"
+        return f"pass {self.subject('the values')} to the distribution as `{self.keyword}=`"

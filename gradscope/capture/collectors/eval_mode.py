@@ -10,7 +10,7 @@ from torch.nn import Module
 from gradscope import op_families as families
 from gradscope import ops
 from gradscope.capture.collectors.lineages import followable
-from gradscope.capture.collectors.mode_layers import MODE_DEPENDENT, calling_modules, dependence_of
+from gradscope.capture.collectors.mode_layers import MODE_DEPENDENT, calling_modules, dependence_of, modules_in
 from gradscope.capture.collectors.protocol import OptimizerStep
 from gradscope.capture.collectors.switches import ByModule, Switch, Switches
 from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector, Watches
@@ -97,6 +97,7 @@ class EvalMode(OperationCollector):
         self._backpropagated = [entry for entry in self._backpropagated if self._is_in_force(entry[0])][-MOST_CALLS:]
 
     def snapshot(self, record: Record) -> None:
+        record.has_mode_dependent_layers = bool(self._dependent or self._dropouts)
         record.eval_mode_trainings = list(self._trainings.values())
         record.active_dropouts = list(self._dropouts.values())
 
@@ -142,7 +143,7 @@ class EvalMode(OperationCollector):
             if root is None or not self._is_in_force(switch):
                 self._backpropagated.remove((switch, trained))
                 continue
-            modules = _modules_in(root)
+            modules = modules_in(root)
             tensors = (part for module in modules for part in internals.members(module).values())
             if any(isinstance(part, Tensor) and id(part) in updated for part in tensors):
                 self._backpropagated.remove((switch, trained))
@@ -153,6 +154,7 @@ class EvalMode(OperationCollector):
         # A pass without gradients that also ran in train mode is part of training, as for a bootstrapped target.
         evaluations = [found for found in earlier if (found.site, found.has_graph) not in self._train_mode_calls]
         left_behind = [module for module in modules if self._switches.latest(module) is switch]
+        left_behind = [module for module in left_behind if id(module) not in switch.already_in_eval]
         layers = dict(filter(None, map(self._dependent.of, left_behind)))
         if not evaluations or not layers or switch.site in self._trainings:
             return
@@ -165,17 +167,8 @@ class EvalMode(OperationCollector):
             self._clock.iteration,
             layers,
             trained_before=(trained.site, True) in self._train_mode_calls,
+            has_fixed_parts=bool(switch.already_in_eval),
             was_in_train_mode=switch.was_training,
             train_call=switch.train_call.id if switch.train_call else None,
             partly_restored=any(later and later.to_train and later.order > evaluations[0].order for later in restored),
         )
-
-
-def _modules_in(root: Module) -> list[Module]:
-    modules, seen = [root], {id(root)}
-    for module in modules:
-        for part in internals.members(module).values():
-            if issubclass(type(part), Module) and id(part) not in seen:
-                seen.add(id(part))
-                modules.append(part)
-    return modules

@@ -112,6 +112,7 @@ class Lineages(OperationCollector):
             self._woken_in = iteration + 1
 
     def snapshot(self, record: Record) -> None:
+        record.has_loss_inputs = bool(self._known_sites)
         for inspector in self._inspectors:
             inspector.snapshot(record)
 
@@ -143,7 +144,7 @@ class Lineages(OperationCollector):
             own_writes = int(writes and position == 0)
             if lineage.scaled and internals.version_of(tensor) > lineage.version + own_writes:
                 lineage.scaled = None
-        if operands and call.result is operands[0] and not writes:  # as from `.to()` with nothing to convert
+        if results and not writes and all(map(heard.lineage_of, results)):  # as from `.to()` with nothing to convert
             return HeardCall(call, op, [], [])
         heard.outputs = [(tensor, _derive(heard, tensor)) for tensor in results]
         trails = cast("set[Trail]", {trail for _, lineage in heard.inputs for trail in lineage.trails})
@@ -176,7 +177,8 @@ def _derive(heard: HeardCall, output: Tensor) -> Lineage:
     if heard.op in _KEEP_VALUES and len(heard.inputs) == 1 and first.numel() == output.numel():
         lineage.source = first_lineage.source
     if heard.op in _KEEP_VALUES or heard.op in families.DROPOUTS or heard.op == "setitem":
-        for tensor, earlier in heard.inputs:
+        operands = heard.inputs if heard.op in families.ELEMENTWISE else heard.inputs[:1]
+        for tensor, earlier in operands:
             if tensor.shape == output.shape and earlier.shaped_at is not None:
                 lineage.shaped_at, lineage.shaped_by = earlier.shaped_at, earlier.shaped_by
                 break

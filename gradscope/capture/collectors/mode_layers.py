@@ -11,6 +11,7 @@ from gradscope import op_families as families
 from gradscope.capture.collectors.watching import OperationCall
 from gradscope.capture.leaves.naming import running_modules
 from gradscope.capture.stacks.variables import variables_of
+from gradscope.capture.torchapi import internals
 
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _RANDOM = frozenset({"rand", "rand_like", "randn", "randn_like", "bernoulli", "normal", "uniform"})
@@ -35,7 +36,7 @@ def dependence_of(op: str, call: OperationCall) -> Dependence | None:
         asks_for_mode = call.site.direct and call.caller is not None and "training" in call.caller.f_code.co_names
         return Dependence("noise", True) if asks_for_mode else None
     rate, is_active = _dropout_arguments(op, call)
-    if type(rate) in (int, float) and rate > 0:
+    if isinstance(rate, (int, float)) and rate > 0:
         return Dependence("dropout", is_active is True)
     return None
 
@@ -49,6 +50,17 @@ def calling_modules(call: OperationCall) -> list[Module]:
         owner = variables_of(call.caller).get("self")
         if issubclass(type(owner), Module) and not (modules and modules[0] is owner):
             modules.insert(0, owner)  # type: ignore[arg-type]
+    return modules
+
+
+def modules_in(root: Module) -> list[Module]:
+    """A module and all its submodules, found without running its code."""
+    modules, seen = [root], {id(root)}
+    for module in modules:
+        for part in internals.members(module).values():
+            if issubclass(type(part), Module) and id(part) not in seen:
+                seen.add(id(part))
+                modules.append(part)
     return modules
 
 

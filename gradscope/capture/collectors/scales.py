@@ -24,7 +24,15 @@ _MOVE_AXES = (
     families.RESHAPES
     | families.TRANSPOSES
     | families.SELECTIONS
-    | {"gather", "masked_select", "masked_fill", "pad", "_pack_padded_sequence", "_pad_packed_sequence"}
+    | {
+        "broadcast_tensors",
+        "gather",
+        "masked_select",
+        "masked_fill",
+        "pad",
+        "_pack_padded_sequence",
+        "_pad_packed_sequence",
+    }
 )
 _KEEP_LOGITS = frozenset(
     {"relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "batch_norm", "layer_norm", "sum", "max", "amax"}
@@ -65,6 +73,8 @@ def axis_of(heard: HeardCall) -> int | None:
 
 def _passed_on(heard: HeardCall, scaled: Scaled) -> Scaled | None:
     op = heard.op
+    if op == "broadcast_tensors" and len(heard.inputs) > 1:
+        return None
     if op in _KEEP_AXES:
         return replace(scaled, is_changed=scaled.is_changed or op not in families.COPIES)
     if op in _MOVE_AXES:

@@ -29,6 +29,7 @@ class Switch:
     order: int
     train_call: CallSite | None  # the latest train() on the same module
     is_heard: bool  # collectors hear of the passes that follow
+    already_in_eval: set[int] = field(default_factory=set)  # the ids of parts of a model that was in train mode
     passes: list[Any] = field(default_factory=list)
 
 
@@ -66,6 +67,8 @@ class Switches:
         return Switch(site, weakref.ref(module), to_train, was_training, self._clock.tick(), train_call, is_heard)
 
     def reach(self, module: Module, switch: Switch) -> None:
+        if switch.was_training and not internals.is_training(module):
+            switch.already_in_eval.add(id(module))
         self._latest.put(module, switch)
 
     def latest(self, module: Module) -> Switch | None:

@@ -8,7 +8,7 @@ from torch import is_grad_enabled
 from gradscope import op_families as families
 from gradscope import ops
 from gradscope.capture.collectors.lineages import HeardCall, Lineages, Trail, followable
-from gradscope.capture.collectors.mode_layers import MODE_DEPENDENT, calling_modules, dependence_of
+from gradscope.capture.collectors.mode_layers import MODE_DEPENDENT, calling_modules, dependence_of, modules_in
 from gradscope.capture.collectors.switches import ByModule, Switches
 from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector, Watches
 from gradscope.capture.core.clock import Clock
@@ -116,6 +116,7 @@ class TrainMode(OperationCollector):
             self._clock.iteration,
             moves_statistics,
             follows_train_call=is_switched,
+            has_fixed_parts=not all(map(internals.is_training, modules_in(modules[-1]))),
         )
         trail = self._trails[site, has_grad] = OutputTrail(facts, site, self._layer_calls.of(layer))
         lineage.trails |= {trail}

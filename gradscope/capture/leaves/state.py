@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
+from gradscope.capture.leaves.lineage import Lineage
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.record import training
@@ -36,6 +37,7 @@ class Value:
     gradient_of: Leaf | None = None
     grad_tensor_serial = 0  # which of that leaf's successive `.grad` tensors it is, or is an alias of
     overwrite_count: int | None = None  # of an alias: how often that tensor had been overwritten when it was taken
+    lineage: Lineage | None = None
 
     def tensor(self) -> Tensor | None:
         tensor = self.ref()

@@ -90,7 +90,7 @@ def _describe(evidence: Evidence, verdict: Verdict[Activation]) -> Finding:
     name, module = spelled(argument), evidence.stack(found.producer_stack).module
     consumer = f"`{found.consumer}`"
     if found.consumer == "Categorical":
-        consumer = f"`Categorical({_keyword_for(found.expected)}=...)`"
+        consumer = f"the `{_keyword_for(found.expected)}` argument of `Categorical`"
     given = "raw scores" if found.given == "logits" else found.given
     role = " as its target" if found.position else ""
     title = f"{consumer} expects {found.expected}{role}, but gets {given}"

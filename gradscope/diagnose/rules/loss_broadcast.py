@@ -132,6 +132,9 @@ def _origin_site(evidence: Evidence, operand: ShapedOperand, name: str) -> Site 
     label = f"{named(name, 'one operand')} gets the shape {shape_text(operand.shape)} here"
     if stack.library.startswith("torch.nn.") and stack.module:
         label += f", from `{stack.module}`"
+    loop = evidence.source.node_at(stack.span)
+    if isinstance(loop, ast.For) and stack.span is not None:  # a data loader made it
+        return evidence.site(operand.origin, label, "made", span=span_of(loop.iter, stack.span))
     return evidence.site(operand.origin, label, "made")
 
 

@@ -16,6 +16,7 @@ from gradscope.remedies.modes import EvaluateInEvalMode, PassTrainingFlag, Resto
 from gradscope.source.syntax import is_true, keyword, text
 
 TOPIC = "train and eval mode"
+_FIX_AGAIN = "; then call .eval() again on the layers that you keep in eval mode"
 _ATTENTION = "scaled_dot_product_attention"
 
 _THROUGHOUT = Excuse("dismissed", "the model is in eval mode for all of its training")
@@ -67,14 +68,16 @@ def _describe_training(evidence: Evidence, verdict: Verdict[EvalModeTraining]) -
     depth = min(depth, passes.depth_of_model_call(evidence, found.evaluated))
     spoken = passes.switched_model(evidence, switch)
     remedy: Remedy | str = f"call `{model}.train()` after each evaluation, before training goes on"
-    if spoken and frames and depth == len(evidence.stack(found.switched).frames) - 1:
+    if found.has_fixed_parts:
+        remedy = f"{remedy}{_FIX_AGAIN}"
+    elif spoken and frames and depth == len(evidence.stack(found.switched).frames) - 1:
         same_frame = evidence.stack(found.trained).frames[depth : depth + 1]
         statement = passes.statement_apart(evidence, frames[depth], next(iter(same_frame), None))
         remedy = RestoreTrainMode(spoken, statement, evidence.place(frames[depth]))
     return Finding(
         verdict.code,
         verdict.severity,
-        f"`{model}` trains in eval mode from iteration {found.iteration}: nothing switches it back after the evaluation",
+        f"`{model}` trains in eval mode: it is not switched back after an evaluation",
         evidence.site(found.switched, "eval mode begins here, and stays", "switched"),
         some(
             evidence.site(found.evaluated, "the evaluation runs here", "used", span=evaluation),
@@ -126,7 +129,9 @@ def _describe_evaluation(evidence: Evidence, verdict: Verdict[TrainModePass]) ->
         title = f"an evaluation runs in train mode, so its data moves the running statistics of `{layer}`"
         note = "torch.no_grad() does not change the mode: each batch is also normalised by its own statistics"
     remedy: Remedy | str = f"call `{model}.eval()` before the evaluation and `{model}.train()` after it"
-    if spoken and call is not None and found.trained is not None:
+    if found.has_fixed_parts:
+        remedy = f"{remedy}{_FIX_AGAIN}"
+    elif spoken and call is not None and found.trained is not None:
         depth = passes.depth_of_model_call(evidence, found.stack)
         same_frame = evidence.stack(found.trained).frames[depth : depth + 1]
         remedy = EvaluateInEvalMode(spoken, passes.statement_apart(evidence, call, next(iter(same_frame), None)))

@@ -80,9 +80,8 @@ def _reshaped(operand: ast.expr, suffix: str) -> Edit:
     """Append the call, or drop a call that it would only undo."""
     undone = {".squeeze(1)": "unsqueeze", ".unsqueeze(1)": "squeeze"}.get(suffix)
     inner = receiver(operand)
-    if isinstance(operand, ast.Call) and inner is not None and called_name(operand) == undone:
-        if list(map(text, operand.args)) == ["1"]:
-            return Replace(operand, "$0", (inner,))
+    if inner is not None and text(operand).endswith(f".{undone}(1)"):
+        return Replace(operand, "$0", (inner,))
     return suffixed(operand, suffix)
 
 
