@@ -111,6 +111,8 @@ class Judge:
         unexplained = set(harmed)
         for other in others:
             root = other.finding
+            if root.fatal and not _crashes_all(root, verdict, others):
+                continue
             if root.fatal and root.cause and self._place(root) == self._place(finding):
                 return root
             if root.severity == "note":
@@ -131,6 +133,12 @@ class Judge:
         if finding.cause is None:
             return None
         return place_key(self._evidences[finding.record].record, finding.cause.span)
+
+
+def _crashes_all(crash: Finding, verdict: Verdict[Any], others: list[Described]) -> bool:
+    """Whether every process that shows a verdict crashed in this way. A crash explains nothing in another process."""
+    alike = [other.finding for other in others if other.finding.fatal and other.finding.code == crash.code]
+    return set(verdict.seen_in) <= {finding.record for finding in alike}
 
 
 def _strongest(excuses: list[Excuse]) -> Excuse | None:

@@ -60,7 +60,9 @@ class ConnectedZero(Remedy):
 
     @property
     def help(self) -> str:
-        return f"use a zero that is part of the graph, `{self.name or 'output'}.sum() * 0.0`, or skip such a batch"
+        if self.name:
+            return f"use a zero that is part of the graph, `{self.name}.sum() * 0.0`, or skip such a batch"
+        return "use a zero that is part of the graph, such as the model's output.sum() * 0.0, or skip such a batch"
 
 
 @dataclass(frozen=True)

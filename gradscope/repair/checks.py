@@ -76,7 +76,9 @@ def check_parameters(finding: Finding, before: Trial, after: Trial) -> Check:
         lost = [index for index, status in owed.items() if not _keeps_gradient(status, list(owed.values()), patched)]
         if lost:
             return Check(False, f"{listed(list(map(evidence.parameter_name, lost)))} would no longer get a gradient")
-        still = [index for index, status in owed.items() if not _keeps_moving(status, patched)]
+        # An update with NaN counts as a move, even of a parameter whose true gradient is zero.
+        spoiled = finding.parameters if finding.code == "nonfinite" else ()
+        still = [index for index, status in owed.items() if index not in spoiled and not _keeps_moving(status, patched)]
         if still:
             return Check(False, f"{listed(list(map(evidence.parameter_name, still)))} would no longer be updated")
     if not count:

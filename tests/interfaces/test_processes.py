@@ -47,7 +47,7 @@ def test_spawn_names_the_rank_that_failed(project):
     project.write("train.py", RANKS)
     traced = project.trace("train.py")
     assert traced.returncode == 1
-    assert ranks_by_code(project.report()) == {"stale-graph": [1], "graph-growth": [0]}
+    assert ranks_by_code(project.report()) == {"stale-graph": [1], "graph-growth": [0, 1]}
     assert project.report()["findings"][0]["severity"] == "error"
     assert traced.stderr.count("report.html") == 1
 

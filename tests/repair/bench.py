@@ -3,13 +3,17 @@
 import contextlib
 import difflib
 import io
+import itertools
 import linecache
+import sys
 import tempfile
 import textwrap
+import types
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradscope.capture.options import TraceOptions
 from gradscope.capture.tracer import Tracer
@@ -27,8 +31,28 @@ class Outcome:
     messages: list[str]
 
 
+class LimitReached(BaseException):
+    """Ends a program as a trial's limit of iterations does."""
+
+
+def stop_after(limit: int):
+    steps = itertools.count(1)
+
+    def hook(*_):
+        if next(steps) >= limit:
+            raise LimitReached
+
+    return register_optimizer_step_post_hook(hook)
+
+
 def run_user_code(source: bytes, path: Path) -> None:
-    exec(compile(source, str(path), "exec"), {"__name__": "__main__"})
+    main = types.ModuleType("__main__")
+    main.__file__ = str(path)
+    original, sys.modules["__main__"] = sys.modules["__main__"], main
+    try:
+        exec(compile(source, str(path), "exec"), vars(main))
+    finally:
+        sys.modules["__main__"] = original
 
 
 def trace(path: Path, overlay, limit: int = 1000) -> Trial:
@@ -41,7 +65,10 @@ def trace(path: Path, overlay, limit: int = 1000) -> Trial:
         tracer, status, errors = Tracer(TraceOptions(loss_log=str(losses))), 0, ""
         tracer.attach()
         try:
-            run_user_code(source, path)
+            with stop_after(limit):
+                run_user_code(source, path)
+        except LimitReached as stop:
+            stack.callback(stop.with_traceback, stop.__traceback__)  # keeps the program's variables until the snapshot
         except Exception as error:
             tracer.note_exception(error)
             status, errors = 1, repr(error)

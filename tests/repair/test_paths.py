@@ -138,7 +138,7 @@ train(torch.optim.SGD(net.parameters(), 0.1), objective)
 net = mlp()
 EPS = 1e-6
 train(torch.optim.SGD(net.parameters(), 0.1), lambda _: ((net(x) - net(x).T).square().sqrt() + EPS).mean())
-+train(torch.optim.SGD(net.parameters(), 0.1), lambda _: (((net(x) - net(x).T).square() + EPS).sqrt()).mean())
++train(torch.optim.SGD(net.parameters(), 0.1), lambda _: ((net(x) - net(x).T).square() + EPS).sqrt().mean())
 === a margin is no epsilon
 net = mlp()
 def objective(step):
@@ -186,7 +186,7 @@ slope.sum().backward()
 """
 
 
-@pytest.mark.parametrize(("body", "_"), programs(PROGRAMS))
+@pytest.mark.parametrize(("body", "_"), list(programs(PROGRAMS)))
 def test_patch(tmp_path, body, _):
     lines = body.splitlines()
     expected = [line for line in lines if line.startswith(("+", "-"))]

@@ -57,6 +57,19 @@ def test_one_rank_refutes_what_another_suspects():
     assert "never moved" not in flowing(report)
 
 
+def test_a_crash_explains_nothing_in_another_process():
+    program = """
+        model, state, total = nn.Linear(4, 4), x, 0
+        for step in range(30):
+            state = model(state if {} and step == 29 else state.detach())
+            model.zero_grad(); loss = state.sum(); loss.backward()
+            total += loss
+    """
+    records = [run(program.format(crashes)).record for crashes in (False, True)]
+    assert [finding.code for finding in diagnose(records[1:], 1).findings] == ["stale-graph"]
+    assert [finding.code for finding in diagnose(records, 1).findings] == ["stale-graph", "graph-growth"]
+
+
 def test_what_all_ranks_show_is_reported_once():
     (finding,) = as_ranks(EXPERTS.format("a"), EXPERTS.format("a")).findings
     assert finding.ranks == (0, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from dataclasses import replace
 
 from gradscope.diagnose import cuts
@@ -12,7 +13,9 @@ from gradscope.diagnose.rules.graph_cut import CutInLoss, describe_cut
 from gradscope.diagnose.starvation import cuts_before
 from gradscope.findings import Annotation, Finding, GraphExcerpt, Site
 from gradscope.record.facts import Failure, TensorFacts
+from gradscope.record.places import StackId
 from gradscope.remedies.paths import ConnectedZero
+from gradscope.source.files import is_dotted
 from gradscope.torch_errors import FailureKind, classify
 
 _WRONG_FIX = "setting requires_grad = True on the loss would silence the error, and nothing would learn"
@@ -182,7 +185,23 @@ def _never_tracked(evidence: Evidence, failure: Failure, loss: TensorFacts, need
     if not worked_before:
         return finding
     title = f"{what} has no grad_fn in iteration {failure.iteration}: this time it is a constant"
-    return replace(finding, title=title, remedy=ConnectedZero(""))
+    return replace(finding, title=title, remedy=ConnectedZero(_tensor_with_graph(evidence, loss.made)))
+
+
+def _tensor_with_graph(evidence: Evidence, stack: StackId | None) -> str:
+    """The last variable before a line whose assignment built part of an earlier loss's graph."""
+    source = evidence.source
+    statement = source.statement_at(evidence.span(stack))
+    if statement is None:
+        return ""
+    stacks = {node.stack for _, graph in evidence.kept_graphs for node in graph.nodes if node.order}
+    building = {source.statement_at(span) for made in stacks for span in evidence.stack(made).frames}
+    for outer in source.around(statement):
+        block = source.block_of(outer)
+        for earlier in reversed(block[: block.index(outer)]):
+            if earlier in building and isinstance(earlier, ast.Assign) and is_dotted(earlier.targets[0]):
+                return ast.unparse(earlier.targets[0])
+    return ""
 
 
 def _input_without_grad(evidence: Evidence, failure: Failure) -> Finding | None:

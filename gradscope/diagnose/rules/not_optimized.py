@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from gradscope.diagnose.conversions import converted_attribute
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.excuses import HOOKED, KEPT_FIXED, LIBRARY_PART, MOVED, WRITTEN_BY_HAND
 from gradscope.diagnose.phrases import listed, named, verb
@@ -16,7 +18,7 @@ from gradscope.findings import Finding, GraphExcerpt, Highlight, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
-from gradscope.record.places import Span
+from gradscope.record.places import Span, StackId
 from gradscope.record.training import Parameter
 from gradscope.remedies import Remedy
 from gradscope.remedies.gradients import RegisterModules
@@ -26,6 +28,7 @@ from gradscope.remedies.optimizers import (
     OptimizeRunningModel,
     WrapParameterLast,
 )
+from gradscope.source.files import targets_of
 
 TOPIC = "optimizer coverage"
 
@@ -34,7 +37,7 @@ _INPUT = Excuse("dismissed", "the tensor is no nn.Parameter, and inputs often re
 _WRAPS_COMPUTED = Excuse("dismissed", "nn.Parameter wraps a value that trained weights compute, which is graph-cut")
 _NEVER_CLEARED = Excuse("note", "the optimizer never clears the gradients either, so it may not be meant to run yet")
 
-Way = Literal["detached-alias", "unregistered", "input", "no-step", "late", "other-copy", "left-out"]
+Way = Literal["detached-alias", "unregistered", "converted", "input", "no-step", "late", "other-copy", "left-out"]
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -121,8 +124,14 @@ def _wraps_computed_value(evidence: Evidence, parameter: Parameter) -> bool:
     return any(
         cut.kind == "parameter" and cut.stack == parameter.born and cut.sources & unfed and cut.iteration > 1
         for cut in evidence.record.cuts
-        if cut.count > 2 and evidence.stack(cut.stack).module
+        if cut.count > 2 and _is_part_of_forward(evidence, cut.stack)
     )
+
+
+def _is_part_of_forward(evidence: Evidence, stack: StackId) -> bool:
+    """Whether a line runs in a module's call or binds a local name, rather than replacing a module's weight."""
+    targets = targets_of(evidence.source.statement_at(evidence.span(stack)))
+    return bool(evidence.stack(stack).module) or all(isinstance(target, ast.Name) for target in targets)
 
 
 def _classify(evidence: Evidence, index: ParameterId, idle: set[ParameterId]) -> Unapplied:
@@ -142,6 +151,8 @@ def _classify(evidence: Evidence, index: ParameterId, idle: set[ParameterId]) ->
     if parameter.unregistered and parameter.instances == 1:
         store = evidence.store(parameter.born, [parameter.unregistered])
         return Unapplied("unregistered", optimizer, store.span if store else evidence.span(parameter.born))
+    if not parameter.name and not parameter.optimizers and converted_attribute(evidence, parameter):
+        return Unapplied("converted", optimizer, evidence.span(parameter.born))
     if not parameter.declared and not originals:
         return Unapplied("input", optimizer, evidence.span(parameter.born))
     if parameter.optimizers:
@@ -232,6 +243,13 @@ def _word_unregistered(evidence: Evidence, unapplied: Unapplied, first: Paramete
     return _Wording("it is not registered with its module", "they are not registered with their module", cause, remedy)
 
 
+def _word_converted(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    name = converted_attribute(evidence, first)
+    label = f"`{name}` is computed from this Parameter, and .parameters() sees neither"
+    why = "is not registered with its module"
+    return _Wording(f"it {why}", f"each {why}", evidence.site(first.born, label, "stored"), WrapParameterLast(name))
+
+
 def _word_no_step(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
     name, born = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer].born
     cause = evidence.site(born, f"`{name}` is created here, and never steps", "optimizer", None, unapplied.span)
@@ -272,6 +290,7 @@ def _word_left_out(evidence: Evidence, unapplied: Unapplied, first: Parameter) -
 _WORDINGS: dict[Way, Callable[[Evidence, Unapplied, Parameter], _Wording]] = {
     "detached-alias": _word_detached_alias,
     "unregistered": _word_unregistered,
+    "converted": _word_converted,
     "no-step": _word_no_step,
     "late": _word_late,
     "other-copy": _word_other_copy,
@@ -292,7 +311,7 @@ def _describe(evidence: Evidence, verdict: Verdict[Unapplied]) -> Finding:
         some(evidence.site(step, f"this step does not change {verb(owners, 'it', 'them')}", "stepped")),
         gather(owners[:3], evidence.source.names_in(unapplied.span), evidence.owners(unapplied.originals)),
         wording.remedy,
-        (f"{counted(len(verdict.parameters), 'tensor')} got gradients that nothing applied or read",),
+        (f"nothing applied or read the gradients of {counted(len(verdict.parameters), 'tensor')}",),
         excerpt=_excerpt(evidence, verdict.parameters),
     )
 

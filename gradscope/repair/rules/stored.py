@@ -38,10 +38,15 @@ def detach_stored(context: RepairContext) -> Iterator[Candidate]:
 
 
 def detach_where_passed(context: RepairContext) -> Iterator[Candidate]:
-    """For a value that a call keeps, such as a logger's, so that the finding can only blame the line that makes it."""
-    statement = context.statement
-    if context.finding.code != "graph-growth" or not isinstance(statement, ast.Assign):
+    """For a value that a call keeps among others that need not be tensors, as a logger does."""
+    if context.finding.code != "graph-growth":
         return
+    for statement in context.statements(context.frames("stored", "made")):
+        if isinstance(statement, ast.Assign):
+            yield from _detach_arguments(context, statement)
+
+
+def _detach_arguments(context: RepairContext, statement: ast.Assign) -> Iterator[Candidate]:
     names = assigned(statement)
     for later in context.source.following(statement):
         for node in ast.walk(later):
