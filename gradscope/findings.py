@@ -16,6 +16,7 @@ CODES = (
     "unused-parameter", "nonfinite", "backward-seed", "custom-function", "needs-detach", "checkpoint",
     "graph-growth", "not-optimized", "grad-lifecycle", "grad-aliasing", "autograd-error",
     "loss-broadcast", "double-activation", "module-mode",
+    "missing-detach",
 )  # fmt: skip
 
 Severity = Literal["error", "warning", "note"]

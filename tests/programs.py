@@ -108,7 +108,7 @@ def assert_explained(result, code, name="", advice=""):
 def assert_quiet(result):
     assert result.error is None
     assert result.report.nodes
-    assert [(finding.code, finding.title) for finding in result.alarms] == []
+    assert not result.alarms, [(finding.code, finding.title) for finding in result.alarms]
 
 
 def programs(table):

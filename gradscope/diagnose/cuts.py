@@ -15,9 +15,11 @@ from gradscope.record.places import Span, StackId
 from gradscope.remedies import Remedy
 from gradscope.remedies.backward import CreateGraph
 from gradscope.remedies.paths import ClearCache, ConnectedZero, EnableGrad, RebindInsteadOfData, UnwrapParameter
+from gradscope.remedies.terms import KeepLocalShard
 from gradscope.remedies.values import KeepTensor, RemoveDetach, Rsample, StackTensors
 from gradscope.source.files import FUNCTIONS, called_name, span_of, variables_in
 from gradscope.source.flow import Flow, drops_value, follow, last_word
+from gradscope.source.syntax import receiver
 
 INFERRED = "past this line the value is not a tensor, so its path to the loss is inferred from the source"
 _SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
@@ -187,6 +189,8 @@ def _wording(evidence: Evidence, path: CutPath, owners: list[str]) -> tuple[str,
         return _wording_of_escape(op, node)
     if cut.kind == "copy" and op in ("tensor", "as_tensor", "new_tensor", "asarray"):
         return _wording_of_copy(op, node)
+    if cut.kind == "gather":
+        return "`all_gather`", _remedy_of_gather(evidence, cut, node)
     if op == "Variable":
         return "`Variable(...)`", RemoveDetach("", "Variable(...)")
     if is_comparison(cut):
@@ -219,6 +223,23 @@ def _wording_in_library(evidence: Evidence, cut: Cut) -> tuple[str, str] | None:
         remedy = f"`{stack.library}` detaches the value: use a differentiable function in the place of this call"
         return f"a detach inside `{stack.library}`", remedy
     return None
+
+
+def _remedy_of_gather(evidence: Evidence, cut: Cut, node: ast.AST | None) -> Remedy | str:
+    library = evidence.stack(cut.stack).library.partition(".")[0]
+    if library in ("lightning", "lightning_fabric", "pytorch_lightning"):
+        return "pass sync_grads=True to all_gather"
+    if library in ("", "torch") and isinstance(node, ast.Call) and called_name(node) == "all_gather" and node.args[1:]:
+        sent = node.args[1]
+        while called_name(sent) in ("detach", "data", "contiguous", "clone") and (inner := _operand_of(sent)):
+            sent = inner
+        if switch_around(evidence, cut.stack) is None:
+            return KeepLocalShard(ast.unparse(node.args[0]), ast.unparse(sent))
+    return KeepLocalShard("")
+
+
+def _operand_of(node: ast.expr) -> ast.expr | None:
+    return node.value if isinstance(node, ast.Attribute) else receiver(node)
 
 
 def _wording_of_escape(op: str, node: ast.AST | None) -> tuple[str, Remedy]:

@@ -38,14 +38,16 @@ class TermReach:
         return {parameter for parameter, fate in self.fates.items() if fate == "applied"}
 
 
-_known: WeakKeyDictionary[Evidence, list[TermReach]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Evidence, dict[bool, list[TermReach]]] = WeakKeyDictionary()
 
 
-def loss_terms(evidence: Evidence) -> list[TermReach]:
+def loss_terms(evidence: Evidence, *, finest: bool = False) -> list[TermReach]:
     """The terms of every kept graph. A line whose graph changed during the run has some terms more than once."""
-    if evidence not in _known:
-        _known[evidence] = [reach for call, graph in _distinct(evidence) for reach in _terms_of(evidence, call, graph)]
-    return _known[evidence]
+    known = _known.setdefault(evidence, {})
+    if finest not in known:
+        calls = distinct_graphs(evidence)
+        known[finest] = [reach for call, graph in calls for reach in _terms_of(evidence, call, graph, finest)]
+    return known[finest]
 
 
 def terms_reaching(evidence: Evidence, parameters: set[ParameterId]) -> list[TermReach]:
@@ -78,7 +80,20 @@ def fates_after(evidence: Evidence, call: Backward) -> dict[ParameterId, Fate]:
     return fates
 
 
-def _distinct(evidence: Evidence) -> list[tuple[Backward, Graph]]:
+def meant_to_train(evidence: Evidence, call: Backward) -> set[ParameterId]:
+    """The parameters that a line's gradients are applied to. If there are none, those of the step that follows it."""
+    applied = {parameter for parameter, fate in fates_after(evidence, call).items() if fate == "applied"}
+    events = [event for _, event in evidence.record.timeline]
+    backward = Event("backward", call.stack)
+    if applied or backward not in events or call.kind == "grad":
+        return applied
+    step = next((event for event in events[events.index(backward) :] if event.kind == "step"), None)
+    if step is None or step.optimizer is None:
+        return set()
+    return evidence.held_by(step.optimizer)
+
+
+def distinct_graphs(evidence: Evidence) -> list[tuple[Backward, Graph]]:
     """Each line's first graph, those that brought a new cut, and its last, which has the terms that start late."""
     last = {call.stack: call for call in evidence.record.backwards if call.graph is not None}
     calls: dict[tuple[StackId, int | None], Backward] = {}
@@ -88,11 +103,11 @@ def _distinct(evidence: Evidence) -> list[tuple[Backward, Graph]]:
     return [(call, graph) for call in calls.values() if call.stack in lines and (graph := evidence.graph(call))]
 
 
-def _terms_of(evidence: Evidence, call: Backward, graph: Graph) -> list[TermReach]:
+def _terms_of(evidence: Evidence, call: Backward, graph: Graph, finest: bool) -> list[TermReach]:
     fates = fates_after(evidence, call)
     hidden = fates.keys() - graphs.parameters_in(graph, range(len(graph.nodes)))
     found = []
-    for term in split_loss(graph, evidence.record.stacks, evidence.source):
+    for term in split_loss(graph, evidence.record.stacks, evidence.source, finest=finest):
         nodes = graphs.upstream(graph, term.nodes)
         reached = graphs.parameters_in(graph, nodes)
         if any(graph.nodes[index].op.startswith("CheckpointFunction") for index in nodes):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gradscope.diagnose import cuts
 from gradscope.diagnose.cuts import CutPath
@@ -28,7 +28,7 @@ def gradient_is_used(evidence: Evidence, parameter: ParameterId) -> bool:
 
 
 def cuts_before(
-    evidence: Evidence, parameters: set[ParameterId]
+    evidence: Evidence, parameters: set[ParameterId], counts: Callable[[CutPath], bool] = lambda _: True
 ) -> Iterator[tuple[CutPath, Backward, set[ParameterId]]]:
     """The cuts through which these parameters' values reach a loss, each with the parameters that it explains."""
     if not parameters:
@@ -36,7 +36,7 @@ def cuts_before(
     left = set(parameters)
     for call in sorted(evidence.record.calls, key=lambda call: _serves_others(evidence, call, parameters)):
         paths = cuts.observed(evidence, call.cuts) + cuts.inferred(evidence, call.first.stack)
-        paths = [path for path in paths if path.cut.kind != "frozen"]
+        paths = [path for path in paths if path.cut.kind != "frozen" and counts(path)]
         while paths:
             # Of cuts that explain as much, a written-out detach is the likeliest to be meant.
             best = max(paths, key=lambda path: (len(path.sources & left), path.cut.kind != "detach", path.cut.order))

@@ -8,10 +8,14 @@ from collections.abc import Iterator
 from gradscope.diagnose import cuts, graphs
 from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence
+from gradscope.diagnose.reach import meant_to_train
 from gradscope.diagnose.uses import any_use
 from gradscope.ops import node_stem
-from gradscope.record.graph import Backward, Graph
-from gradscope.source.flow import Flow
+from gradscope.record.graph import Backward, CutId, Graph
+from gradscope.record.places import StackId
+from gradscope.source.files import called_name
+from gradscope.source.flow import Flow, drops_value, follow
+from gradscope.source.terms import LONGEST_NAME, sides_of
 
 _SUMS = {"Add", "Sub", "Rsub", "Stack", "Cat"}
 
@@ -45,23 +49,43 @@ def _constants_in(evidence: Evidence, graph: Graph) -> set[int]:
 def dead_terms(evidence: Evidence) -> Iterator[tuple[CutPath, Backward, int]]:
     """Constants that came from trained parameters, are added to a loss, and feed nothing differentiable."""
     calls = [(call, graph, _constants_in(evidence, graph)) for call, graph in evidence.kept_graphs]
-    useful = {
-        cut
-        for _, graph, sums in calls
-        for index, node in enumerate(graph.nodes)
-        if index not in sums
-        for cut in node.cuts
-    }
+    useful_to: dict[StackId, set[CutId]] = {}
+    for call, graph, sums in calls:
+        used = (cut for index, node in enumerate(graph.nodes) if index not in sums for cut in node.cuts)
+        useful_to.setdefault(call.stack, set()).update(used)
     escapes = [pair for pair in cuts.escapes(evidence) if _could_train(evidence, pair[0])]
     for call, graph, sums in calls:
         if any(evidence.record.cuts[cut].straight_through for index in sums for cut in graph.nodes[index].cuts):
             continue  # the loss takes its value from one expression and its gradient from another
+        useful = _useful_cuts(evidence, call, useful_to)
         for index in sorted(sums):
             idle = [cut for cut in graph.nodes[index].cuts if not {cut, evidence.record.cuts[cut].head} & useful]
             found = [path for path in cuts.observed(evidence, idle) if _could_train(evidence, path)]
             found += [path for path, flow in escapes if _only_added(evidence, flow, graph, index, sums)]
             if path := cuts.likeliest(evidence, found):
                 yield path, call, index
+
+
+def name_of_constant(evidence: Evidence, path: CutPath, addition: StackId) -> str:
+    """The side of an addition that the source leads a cut value to, if that is short enough to quote."""
+    flow = follow(evidence.source, evidence.stack(path.cut.stack).frames, drops_value)
+    sides = sides_of(evidence.source.node_at(evidence.span(addition)))
+    carrying = [ast.unparse(side) for side in sides if side in flow.carriers]
+    if carrying and len(carrying[-1]) <= LONGEST_NAME:
+        return carrying[-1]
+    return ""
+
+
+def _useful_cuts(evidence: Evidence, call: Backward, useful_to: dict[StackId, set[CutId]]) -> set[CutId]:
+    """The cuts whose values are put to use. That another loss uses one is no excuse if this loss trains its source."""
+    useful = set(useful_to[call.stack])
+    elsewhere = set().union(*useful_to.values()) - useful
+    if elsewhere:
+        aims = meant_to_train(evidence, call)
+        for index in elsewhere:
+            if not aims.issuperset(filter(evidence.is_trained, evidence.record.cuts[index].sources)):
+                useful.add(index)
+    return useful
 
 
 def _could_train(evidence: Evidence, path: CutPath) -> bool:
@@ -72,7 +96,8 @@ def _only_added(evidence: Evidence, flow: Flow, graph: Graph, index: int, sums: 
     """Whether the source leads a Python number into this sum, and into no other operation of the graph."""
     source = evidence.source
     addition = source.node_at(evidence.span(graph.nodes[index].stack))
-    if len(graph.nodes[index].inputs) != 1 or not isinstance(addition, (ast.BinOp, ast.AugAssign)):
+    is_addition = isinstance(addition, (ast.BinOp, ast.AugAssign)) or called_name(addition) == "sum"
+    if len(graph.nodes[index].inputs) != 1 or not is_addition:
         return False
     if addition not in flow.carriers:
         return False

@@ -43,6 +43,17 @@ def first_operand(call: ast.Call) -> ast.expr | None:
     return next(iter(call.args), None)
 
 
+def factor_at(product: ast.AST | None, side: int) -> ast.expr | None:
+    """One factor of `a * b`, `a *= b`, `a.mul(b)` or `torch.dot(a, b)`."""
+    if isinstance(product, ast.BinOp) and isinstance(product.op, (ast.Mult, ast.MatMult)):
+        return (product.left, product.right)[side]
+    if isinstance(product, ast.AugAssign) and side:
+        return product.value
+    if isinstance(product, ast.Call) and called_name(product) in ("mul", "multiply", "dot") and product.args:
+        return (first_operand(product), product.args[-1])[side]
+    return None
+
+
 def mentions_attribute(root: ast.AST, name: str) -> bool:
     return any(isinstance(node, ast.Attribute) and node.attr == name for node in ast.walk(root))
 

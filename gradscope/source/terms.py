@@ -41,13 +41,22 @@ class _Part:
     is_constant: bool = False
 
 
-def split_loss(graph: Graph, stacks: Sequence[Stack], source: Source) -> list[Term]:
+def split_loss(graph: Graph, stacks: Sequence[Stack], source: Source, *, finest: bool = False) -> list[Term]:
     """The terms of the loss at a graph's roots, in the order of the sum. A loss that is no sum is its only term.
 
-    A named sum such as `kl = a.sum() - b.sum()` stays whole unless a part of it has a name of its own.
+    A named sum such as `kl = a.sum() - b.sum()` stays whole, unless a part has its own name or `finest` is set.
     A constant is listed only if it was computed from something that had a graph.
     """
-    return _Splitter(graph, stacks, source).terms()
+    return _Splitter(graph, stacks, source).terms(finest)
+
+
+def sides_of(addition: ast.AST | None) -> list[ast.expr]:
+    """The two expressions that an operator joins; none for other syntax."""
+    if isinstance(addition, ast.BinOp):
+        return [addition.left, addition.right]
+    if isinstance(addition, ast.AugAssign):
+        return [addition.target, addition.value]
+    return []
 
 
 def is_single_number(node: Node) -> bool:
@@ -73,11 +82,11 @@ class _Splitter:
         self._source = source
         self._names = VariableNames(source, stacks).in_graph(graph)
 
-    def terms(self) -> list[Term]:
+    def terms(self, finest: bool) -> list[Term]:
         parts = list(self._finest_parts())
         opened: set[int] = set()
         for part in parts:
-            around = part.groups if part.name or part.is_constant else part.groups[:-1]
+            around = part.groups if finest or part.name or part.is_constant else part.groups[:-1]
             opened.update(node for _, node, _ in around)
         merged: dict[str, Term] = {}
         for part in parts:
@@ -146,14 +155,8 @@ class _Splitter:
         return addends
 
     def _sides(self, node: Node) -> list[ast.expr]:
-        """The two expressions that the user's `+` or `-` joins; none if the node was made in another way."""
         stack = self._stacks[node.stack]
-        addition = None if stack.library else self._source.node_at(stack.span)
-        if isinstance(addition, ast.BinOp):
-            return [addition.left, addition.right]
-        if isinstance(addition, ast.AugAssign):
-            return [addition.target, addition.value]
-        return []
+        return [] if stack.library else sides_of(self._source.node_at(stack.span))
 
     def _operands(self, node: Node) -> Sequence[ast.expr | None]:
         sides = self._sides(node)

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from gradscope.diagnose import graphs, terms
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.excuses import GOT_GRADIENT
+from gradscope.diagnose.layers import Layers
 from gradscope.diagnose.phrases import listed, shape_text, verb
+from gradscope.diagnose.reach import loss_terms
 from gradscope.diagnose.rules.graph_cut import TOPIC, has_backward_calls
 from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
@@ -29,6 +31,7 @@ _REMEDIES = {
     "poisson": "train through log_prob(), or use a smooth approximation",
     "div": "divide first, and round with a straight-through estimator: `q = a / b; q + (q.floor() - q).detach()`",
 }
+_ROUNDINGS = ("round", "sign", "floor", "ceil", "trunc")
 _OTHER_PATH = Excuse("dismissed", "the weights before it get a gradient through another path")
 
 
@@ -52,10 +55,26 @@ def _detect_steps(evidence: Evidence) -> Iterator[Suspicion[FlatNode]]:
             if not behind:
                 continue
             cut_off = {at for at in behind - fed if not evidence.record.parameters[at].had_nonzero_grad}
-            harmless = not cut_off and index not in dead
+            harmless = not cut_off and index not in dead and not _blocks_a_term(evidence, call, index, flat)
             yield _suspicion(evidence, FlatNode(call, index, graph.nodes[index]), cut_off, harmless)
             if not harmless:
                 break
+
+
+def _blocks_a_term(evidence: Evidence, call: Backward, index: int, flat: set[int]) -> bool:
+    """Whether a rounded value is all that a layer gets, in a term that reaches its weights in no other way."""
+    for reach in loss_terms(evidence):
+        graph = reach.graph
+        if reach.call is not call or index not in reach.nodes or node_name(graph.nodes[index].op) not in _ROUNDINGS:
+            continue
+        layers = Layers(graph)
+        if not layers.is_input_of_layer(index):
+            continue
+        open_paths = graphs.upstream(graph, reach.term.nodes, lambda at: at not in flat)
+        heads = layers.heads([index]) & reach.trains
+        if heads and heads.isdisjoint(graphs.parameters_in(graph, open_paths)):
+            return True
+    return False
 
 
 def _suspicion(
@@ -87,7 +106,7 @@ def _describe_step(evidence: Evidence, verdict: Verdict[FlatNode]) -> Finding:
 
 def _finding(evidence: Evidence, verdict: Verdict[FlatNode], why: str, label: str, remedy: Remedy | str) -> Finding:
     flat, owners = verdict.details, evidence.owners(verdict.parameters)
-    harm = "a term of the loss trains nothing"
+    harm = "a term of the loss does not train the weights before this operation"
     if owners:
         harm = f"{listed(owners)} {verb(owners, 'gets', 'get')} a gradient of zero"
     return Finding(

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gradscope.diagnose import cuts, terms
-from gradscope.diagnose.cuts import CutPath
+from gradscope.diagnose.blame import CutInLoss, describe_cut
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.excuses import GRADIENT_ELSEWHERE, KEPT_FIXED
 from gradscope.diagnose.phrases import listed, verb
 from gradscope.diagnose.starvation import cuts_before, lacking_gradient, without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
-from gradscope.findings import Finding, Severity
-from gradscope.record.graph import Backward
+from gradscope.findings import Finding
 from gradscope.record.places import StackId
 
 TOPIC = "graph cuts"
@@ -22,13 +21,6 @@ _REENTRANT = Excuse("dismissed", "a reentrant checkpoint makes the cut, which th
 _EVALUATING = Excuse("note", "the module runs in eval mode, so it may be meant to stay fixed")
 _SAME_CUT = Excuse("dismissed", "the same cut leaves parameters without a gradient, and is reported for them")
 _LIBRARY_COMPARISON = Excuse("dismissed", "a library makes the comparison for its own ends, such as a bounds check")
-
-
-@dataclass(frozen=True)
-class CutInLoss:
-    path: CutPath
-    call: Backward
-    node: int | None = None  # where the constant enters the loss's graph
 
 
 def _detect_cut_parameters(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
@@ -65,37 +57,17 @@ def _detect_dead_terms(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
             (_SAME_CUT, id(path.cut) in reported),
             (_LIBRARY_COMPARISON, cuts.is_comparison(path.cut) and stack.library),
         )
-        yield Suspicion(CutInLoss(path, call, node), stack.span, (), path.cut.count, 0, call.iteration, excuses)
+        graph = evidence.graph(call)
+        assert graph is not None
+        found = CutInLoss(path, call, node, terms.name_of_constant(evidence, path, graph.nodes[node].stack))
+        yield Suspicion(found, stack.span, (), path.cut.count, 0, call.iteration, excuses)
 
 
 def _describe_dead_term(evidence: Evidence, verdict: Verdict[CutInLoss]) -> Finding:
     harm = "a term of the loss is a constant and trains nothing"
+    if verdict.details.term:
+        harm = f"the term `{verdict.details.term}` is a constant and trains nothing"
     return describe_cut(evidence, verdict.details, harm, verdict.severity)
-
-
-def describe_cut(evidence: Evidence, found: CutInLoss, harm: str, severity: Severity) -> Finding:
-    """A finding that blames a cut, and shows where its result enters the loss. `harm` begins the title."""
-    graph, node = evidence.graph(found.call), found.node
-    if graph and node is None:
-        cut_id = next(index for index, cut in enumerate(evidence.record.cuts) if cut is found.path.cut)
-        entries = [index for index, entry in enumerate(graph.nodes) if cut_id in entry.cuts]
-        node = min(entries, key=lambda index: graph.nodes[index].order, default=None)
-    account = cuts.account_of(evidence, found.path, node)
-    stack = graph.nodes[node].stack if graph and node is not None else None
-    entered = evidence.site(stack, "it enters the loss here, as a constant", "entered")
-    if entered and account.cause and (entered.file, entered.line) == (account.cause.file, account.cause.line):
-        entered = None
-    return Finding(
-        "graph-cut",
-        severity,
-        f"{harm}: {account.what} cuts the graph",
-        account.cause,
-        account.sites + some(entered),
-        gather(account.names[:6], evidence.names_at(stack)[::-1], account.names),
-        account.remedy,
-        account.notes,
-        excerpt=evidence.excerpt(found.call, account.annotation),
-    )
 
 
 def _detect_all_frozen(evidence: Evidence) -> Iterator[Suspicion[StackId | None]]:

@@ -6,10 +6,10 @@ import ast
 from dataclasses import replace
 
 from gradscope.diagnose import cuts
+from gradscope.diagnose.blame import CutInLoss, describe_cut
 from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import named
-from gradscope.diagnose.rules.graph_cut import CutInLoss, describe_cut
 from gradscope.diagnose.starvation import cuts_before
 from gradscope.findings import Annotation, Finding, GraphExcerpt, Site
 from gradscope.record.facts import Failure, TensorFacts

@@ -1,0 +1,223 @@
+"""A cut keeps one term of the loss from the weights that it came from, while another term hides that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradscope.diagnose import cuts
+from gradscope.diagnose.blame import CutInLoss, describe_cut
+from gradscope.diagnose.cuts import CutPath
+from gradscope.diagnose.evidence import Evidence, gather
+from gradscope.diagnose.excuses import KEPT_FIXED
+from gradscope.diagnose.layers import is_layer, is_penalty
+from gradscope.diagnose.phrases import listed, verb
+from gradscope.diagnose.priors import is_prior_term
+from gradscope.diagnose.reach import TermReach, distinct_graphs, fates_after, loss_terms, meant_to_train
+from gradscope.diagnose.rules.graph_cut import TOPIC, has_backward_calls
+from gradscope.diagnose.starvation import cuts_before, without_gradient
+from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
+from gradscope.findings import Finding
+from gradscope.ops import node_name
+from gradscope.record.graph import ParameterId
+
+_SAME_CUT = Excuse("dismissed", "the same cut leaves parameters without a gradient, and is reported for them")
+_TRAINS_ELSEWHERE = Excuse("dismissed", "the same term trains something in another backward call")
+_NOT_OPTIMIZED = Excuse("dismissed", "the term may be meant for the weights that it reaches, which nothing updates")
+_REENTRANT = Excuse("dismissed", "a reentrant checkpoint makes the cut, which the checkpoint rule reports")
+_EVALUATING = Excuse("note", "the module runs in eval mode, so it may be meant to stay fixed")
+_WEIGHTINGS = ("mul", "div", "dot", "reciprocal")
+_NOT_A_VALUE = ("frozen", "nonfinite")
+
+
+def _detect_idle_terms(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
+    """Terms whose gradients are all thrown away, and that a cut keeps from the weights in training."""
+    terms = loss_terms(evidence, finest=True)
+    working = {reach.term.stack for reach in terms if set(reach.fates.values()) - {"discarded"}}
+    for reach in terms:
+        if set(reach.fates.values()) != {"discarded"} or reach.graph.truncated:
+            continue
+        aims = meant_to_train(evidence, reach.call)
+        found = [(path, node) for path, node in _cuts_into(evidence, reach) if path.sources & aims]
+        path = cuts.likeliest(evidence, [path for path, _ in found])
+        if path is None:
+            continue
+        node = next(node for other, node in found if other is path)
+        excuses = excuses_that_hold(
+            (_SAME_CUT, path.sources & without_gradient(evidence)),
+            (_TRAINS_ELSEWHERE, reach.term.stack in working),
+            (_NOT_OPTIMIZED, _reaches_forgotten_weights(evidence, reach)),
+            (_REENTRANT, cuts.is_reentrant(evidence, path)),
+        )
+        details = CutInLoss(path, reach.call, node, reach.name)
+        yield Suspicion(details, evidence.span(path.cut.stack), (), path.cut.count, 0, reach.call.iteration, excuses)
+
+
+def _cuts_into(evidence: Evidence, reach: TermReach) -> Iterator[tuple[CutPath, int]]:
+    """The cuts whose values enter a term, each with the node at which it does."""
+    for cut_id, node in reach.cuts.items():
+        cut = evidence.record.cuts[cut_id]
+        if cut.kind not in _NOT_A_VALUE and not cut.straight_through:
+            yield from ((path, node) for path in cuts.observed(evidence, [cut_id]))
+    places = {}
+    for index in sorted(reach.nodes, key=lambda index: -reach.graph.nodes[index].order):
+        frames = evidence.stack(reach.graph.nodes[index].stack).frames
+        places.update({evidence.source.node_at(span): index for span in frames[-1:]})
+    for path, flow in cuts.escapes(evidence):
+        entries = [index for place, index in places.items() if place in flow.carriers]
+        if entries:
+            yield path, min(entries, key=lambda index: reach.graph.nodes[index].order)
+
+
+def _reaches_forgotten_weights(evidence: Evidence, reach: TermReach) -> bool:
+    for index in reach.fates:
+        status = evidence.statuses[index]
+        is_kept_fixed = any(excuse.holds(status) for excuse in KEPT_FIXED)
+        if status.facts.declared and not (status.stepped or status.facts.moved) and not is_kept_fixed:
+            return True
+    return False
+
+
+def _describe_idle_term(evidence: Evidence, verdict: Verdict[CutInLoss]) -> Finding:
+    found = verdict.details
+    reach = next(r for r in loss_terms(evidence, finest=True) if r.call is found.call and r.name == found.term)
+    finding = describe_cut(evidence, found, f"the term `{found.term}` trains nothing", verdict.severity)
+    reached = listed(evidence.owners(reach.fates))
+    sources = listed(evidence.owners(found.path.sources & meant_to_train(evidence, found.call)))
+    note = f"its gradient stops short of {sources}; it reaches only {reached}, where no update uses it"
+    return replace(finding, notes=(note, *finding.notes))
+
+
+def _detect_gathers(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
+    """Gathered tensors in terms that do not also get the local tensor, which alone has a graph."""
+    if not any(cut.kind == "gather" for cut in evidence.record.cuts):
+        return
+    for call, _ in distinct_graphs(evidence):
+        terms = [reach for reach in loss_terms(evidence) if reach.call is call and _gathers_in(evidence, reach)]
+        reached = {parameter for reach in terms for parameter in reach.fates}
+        for reach in terms:
+            for cut_id in _gathers_in(evidence, reach):
+                cut = evidence.record.cuts[cut_id]
+                missed = (cut.sources - reached) & meant_to_train(evidence, call)
+                if missed and reach.term.nodes:  # a term with no graph is reported as a constant
+                    details = CutInLoss(CutPath(cut, missed), call, reach.cuts[cut_id], reach.name)
+                    excuses = excuses_that_hold((_SAME_CUT, cut.sources & without_gradient(evidence)))
+                    yield Suspicion(details, evidence.span(cut.stack), (), cut.count, 0, call.iteration, excuses)
+
+
+def _gathers_in(evidence: Evidence, reach: TermReach) -> list[int]:
+    return [cut for cut in reach.cuts if evidence.record.cuts[cut].kind == "gather"]
+
+
+def _describe_gather(evidence: Evidence, verdict: Verdict[CutInLoss]) -> Finding:
+    finding = _describe_missed_weights(evidence, verdict)
+    return replace(finding, notes=("no result of all_gather has a grad_fn, not even this rank's own", *finding.notes))
+
+
+def _describe_missed_weights(evidence: Evidence, verdict: Verdict[CutInLoss]) -> Finding:
+    found = verdict.details
+    harm = f"the term `{found.term}` does not train {listed(evidence.owners(found.path.sources))}"
+    return describe_cut(evidence, found, harm, verdict.severity)
+
+
+def _detect_copied_losses(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
+    """Values that `torch.tensor` copied, in a term that trains no layer: learned loss weights and nothing else."""
+    for reach in loss_terms(evidence, finest=True):
+        if not reach.trains or any(is_layer(reach.graph.nodes[index]) for index in reach.nodes):
+            continue
+        for cut_id, node in reach.cuts.items():
+            cut = evidence.record.cuts[cut_id]
+            if cut.kind != "copy" or not cut.from_history or node_name(reach.graph.nodes[node].op) not in _WEIGHTINGS:
+                continue
+            if missed := (cut.sources - reach.trains) & meant_to_train(evidence, reach.call):
+                details = CutInLoss(CutPath(cut, missed), reach.call, node, reach.name)
+                excuses = excuses_that_hold((_SAME_CUT, cut.sources & without_gradient(evidence)))
+                yield Suspicion(details, evidence.span(cut.stack), (), cut.count, 0, reach.call.iteration, excuses)
+
+
+def _detect_only_regularized(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
+    """Weights whose only gradient comes from a regularizer, while their output enters the loss through a cut."""
+    if not evidence.record.cuts or evidence.record.has_gap("compiled-region"):
+        return
+
+    def cuts_an_output(path: CutPath) -> bool:
+        if cuts.is_comparison(path.cut) and evidence.stack(path.cut.stack).library:
+            return False
+        return path.cut.from_history or path.cut.kind == "grad-mode"
+
+    for path, call, parameters in cuts_before(evidence, _only_regularized(evidence), cuts_an_output):
+        if parameters & meant_to_train(evidence, call):
+            excuses = excuses_that_hold(
+                (_REENTRANT, cuts.is_reentrant(evidence, path)), (_EVALUATING, path.cut.evaluating)
+            )
+            span = evidence.span(path.cut.stack)
+            yield Suspicion(CutInLoss(path, call), span, parameters, path.cut.count, 0, call.iteration, excuses)
+
+
+def _only_regularized(evidence: Evidence) -> set[ParameterId]:
+    regularized: set[ParameterId] = set()
+    fitted: set[ParameterId] = set()
+    for reach in loss_terms(evidence):
+        if is_penalty(reach.graph, reach.nodes) or is_prior_term(evidence, reach):
+            regularized |= reach.trains
+        else:
+            fitted.update(reach.fates)
+    for summary in evidence.record.calls:
+        if summary.first.graph is None:
+            fitted.update(fates_after(evidence, summary.first))
+    return {index for index in regularized - fitted if evidence.record.parameters[index].declared}
+
+
+def _describe_only_regularized(evidence: Evidence, verdict: Verdict[CutInLoss]) -> Finding:
+    owners = evidence.owners(verdict.parameters)
+    terms = [reach.name for reach in loss_terms(evidence) if reach.trains & verdict.parameters]
+    harm = f"{listed(owners)} {verb(owners, 'learns', 'learn')} only from the regularizer {listed(terms)}"
+    finding = describe_cut(evidence, verdict.details, harm, verdict.severity)
+    return replace(finding, names=gather(finding.names[:5], owners[:3], finding.names))
+
+
+RULES = (
+    Rule(
+        "graph-cut",
+        "gathered-constant",
+        "results of all_gather that enter the loss without the local tensor",
+        TOPIC,
+        _detect_gathers,
+        _describe_gather,
+        rests_on_absence=True,
+        applies=has_backward_calls,
+    ),
+    Rule(
+        "graph-cut",
+        "idle-term",
+        "a term of the loss whose gradients are all thrown away",
+        TOPIC,
+        _detect_idle_terms,
+        _describe_idle_term,
+        rests_on_absence=True,
+        blinded_by=("backward-calls", "gradient-events"),
+        applies=has_backward_calls,
+    ),
+    Rule(
+        "graph-cut",
+        "copied-losses",
+        "losses that are copied into a new tensor and then weighted",
+        TOPIC,
+        _detect_copied_losses,
+        _describe_missed_weights,
+        rests_on_absence=True,
+        applies=has_backward_calls,
+    ),
+    Rule(
+        "graph-cut",
+        "only-regularized",
+        "parameters that only a regularizer trains, because of a cut",
+        TOPIC,
+        _detect_only_regularized,
+        _describe_only_regularized,
+        excuses=KEPT_FIXED,
+        rests_on_absence=True,
+        blinded_by=("backward-calls", "graph-nodes"),
+        applies=has_backward_calls,
+    ),
+)
