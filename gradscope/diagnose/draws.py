@@ -105,12 +105,12 @@ def _draw_of_nodes(evidence: Evidence, layers: Layers, stack: StackId, nodes: se
 
 
 def _outputs_of(layers: Layers, heads: set[ParameterId]) -> set[int]:
-    """What is computed from the outputs of these heads before any further layer."""
+    """The outputs of these heads, and what is computed from them before any further layer."""
     starts = []
     for index, node in enumerate(layers.graph.nodes):
         if node.parameter in heads or (is_layer(node) and layers.weights_of(index) & heads):
             starts.append(index)
-    return {index for index in layers.arithmetic_after(starts) if not is_layer(layers.graph.nodes[index])}
+    return layers.arithmetic_after(starts)
 
 
 def _scores_among(evidence: Evidence, layers: Layers, joins: set[int]) -> set[int]:
@@ -122,7 +122,7 @@ def _scores_among(evidence: Evidence, layers: Layers, joins: set[int]) -> set[in
 
 def _may_score_by_hand(layers: Layers, index: int) -> bool:
     op = of_node(layers.graph.nodes[index].op)
-    if op.has(Trait.REARRANGES):
+    if op.has(Trait.REARRANGES) or is_layer(layers.graph.nodes[index]):
         return False
     return not op.has(Trait.ADDITIVE) or not _feeds_layer(layers, index)
 

@@ -83,7 +83,7 @@ def _useful_cuts(evidence: Evidence, call: Backward, useful_to: dict[StackId, se
     if elsewhere:
         aims = meant_to_train(evidence, call)
         for index in elsewhere:
-            if not aims.issuperset(filter(evidence.is_trained, evidence.record.cuts[index].sources)):
+            if any(map(evidence.is_trained, evidence.record.cuts[index].sources - aims)):
                 useful.add(index)
     return useful
 

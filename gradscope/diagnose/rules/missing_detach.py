@@ -16,6 +16,7 @@ from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excu
 from gradscope.findings import Finding, Highlight
 from gradscope.ops import Trait, node_name, of_node
 from gradscope.record.graph import Backward, ParameterId
+from gradscope.record.places import StackId
 from gradscope.remedies.terms import DetachWeight
 from gradscope.source.syntax import calls_in, factor_at
 
@@ -69,7 +70,7 @@ class _Policy:
 
     def products(self) -> list[tuple[int, int]]:
         """For each line, a product of a log-probability and a weight with a graph, and the weight's side."""
-        found = {}
+        found: dict[StackId, tuple[int, int]] = {}
         for index in sorted(self._scored):
             node = self._nodes[index]
             weights = [side for side, child in enumerate(node.inputs) if child not in self._scored]
