@@ -30,8 +30,8 @@ _MOVE_AXES = (
         "masked_select",
         "masked_fill",
         "pad",
-        "_pack_padded_sequence",
-        "_pad_packed_sequence",
+        "pack_padded_sequence",
+        "pad_packed_sequence",
     }
 )
 _KEEP_LOGITS = frozenset(

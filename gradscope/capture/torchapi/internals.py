@@ -103,6 +103,7 @@ pop_mode: Callable[[], Any] = _mode_stack_function("_pop_torch_function_stack")
 HAS_MODE_STACK = not any(gap == "operations" for gap, _ in MISSING)
 
 _module_dict = vars(torch.nn.Module)["__dict__"].__get__
+_scripted: list[Callable[..., Any]] = []  # TorchScript knows them by id, which no other function may inherit
 _slots_by_kind: dict[type, tuple[str, ...]] = {}
 
 
@@ -322,3 +323,4 @@ def script_as(replacement: Callable[..., Any], original: Callable[..., Any]) -> 
     builtins = sys.modules.get("torch.jit._builtins")
     if builtins is not None and (operator := builtins._find_builtin(original)):
         builtins._register_builtin(replacement, operator)
+        _scripted.append(replacement)
