@@ -155,7 +155,7 @@ class Tracer:
             failures,
             growth,
             lineages,
-            TrainMode(clock, watches, switches, lineages),
+            TrainMode(gaps, clock, watches, switches, lineages),
             EvalMode(clock, watches, switches, naming),
             Series(growth),
         ]

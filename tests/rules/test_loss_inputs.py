@@ -47,6 +47,11 @@ def objective():
     ratio = (Categorical(logits=three(x)).log_prob(labels) - y).exp()  # cause
     return -torch.min(ratio * flat, ratio.clamp(0.8, 1.2) * flat).mean()
 train(three, objective)
+=== advantages unsqueezed in a clipped objective | loss-broadcast | flat
+def objective():
+    ratio = three(x)[:, 0].exp()
+    return torch.min(ratio * flat.unsqueeze(1), ratio.detach()).mean()  # cause
+train(three, objective)
 === cross entropy by hand | loss-broadcast | flat
 train(one, lambda: -(flat.sigmoid() * one(x).sigmoid().log()).mean())  # cause
 === dice loss | loss-broadcast | mask | squeeze(1)
@@ -183,6 +188,16 @@ train(one, lambda: F.mse_loss(one(x) * times, curves))
 === lengths that are equal only at first
 sizes = iter([6, 5, 4])
 train(one, lambda: (one(x) - flat[: next(sizes)]).square().mean())
+=== solution on a square grid
+exact = (flat.exp()[:, None] * other[:, 0].sin()).reshape(-1, 1)
+train(one, lambda: F.mse_loss(one(x.repeat(6, 1)), exact))
+=== minibatches of a square table
+table = y * other[:, 0]
+wide = mlp(6)
+train(wide, lambda: (wide(x[:2]) - table[:2]).square().mean())
+=== targets that are sums over a table
+goal = (y * other[:, 0]).sum(1)
+train(one, lambda: F.mse_loss(one(x)[:, 0], goal))
 === batch of one
 train(one, lambda: (one(x[:1]) - flat[:1]).square().mean())
 === log_softmax twice
@@ -216,6 +231,10 @@ def objective():
     scores = three(x)
     return F.cross_entropy(scores, other[:, :3].softmax(1)) + scores.softmax(1).square().mean()
 train(three, objective)
+=== positive weights as probabilities
+train(three, lambda: -Categorical(three(x).relu() + 0.01).log_prob(labels).mean())
+=== firing rates as logits
+train(three, lambda: F.cross_entropy(torch.stack([three(x).sigmoid(), three(other).sigmoid()]).mean(0), labels))
 === input that raises a logit
 three.requires_grad_(False)
 image = x.clone().requires_grad_()

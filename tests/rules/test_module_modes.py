@@ -60,6 +60,26 @@ for epoch in range(3):
             loss = F.mse_loss(model(x), y)
         if training:
             optimizer.zero_grad(); loss.backward(); optimizer.step()
+=== validation between train() and the batches | module-mode | model
+for epoch in range(2):
+    model.train()
+    model.eval()  # cause
+    with torch.no_grad():
+        model(held)
+    for batch in range(2):
+        update(model, optimizer)
+=== model of plain matrix products | module-mode | model
+class Graph(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 1))
+    def forward(self, values):
+        return F.dropout(values, 0.5, self.training) @ self.weight
+model = Graph(); optimizer = sgd(model)
+for epoch in range(3):
+    update(model, optimizer)
+    model.eval()  # cause
+    model(held)
 === one of two models is switched back | module-mode | model
 first = net(nn.Dropout(0.1)); optimizer = sgd(first, model)
 for epoch in range(3):
@@ -234,6 +254,35 @@ for epoch in range(3):
     optimizer.zero_grad(); F.mse_loss(model(x), y).backward(); optimizer.step()
     with torch.no_grad():
         F.mse_loss(model(x), y)
+=== samples are picked by their loss after a warm-up
+for epoch in range(8):
+    rows = torch.arange(6)
+    if epoch > 4:
+        with torch.no_grad():
+            rows = F.mse_loss(model(held), truth, reduction="none")[:, 0].argsort()[:4]
+    optimizer.zero_grad(); F.mse_loss(model(held[rows]), truth[rows]).backward(); optimizer.step()
+=== batch statistics in every mode, as in meta-learning
+means, variances = torch.zeros(4), torch.ones(4)
+def normalise(self, values):
+    return F.batch_norm(values, means, variances, training=True)
+model = net(Layer(normalise))
+update(model, sgd(model))
+with torch.no_grad():
+    F.mse_loss(model(held), truth)
+=== a term in each mode
+for epoch in range(3):
+    model.train()
+    loss = F.mse_loss(model(x), y)
+    model.eval()
+    with torch.no_grad():
+        target = model(held)
+    loss = loss + F.mse_loss(model(held + 0.1), target)
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+=== samples for a picture
+for epoch in range(3):
+    update(model, optimizer)
+    with torch.no_grad():
+        (model(held) - torch.ones(1)).numpy()
 === reentrant checkpoint
 for epoch in range(3):
     update(lambda values: checkpoint(model, values.clone().requires_grad_(), use_reentrant=True), optimizer)

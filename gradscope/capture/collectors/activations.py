@@ -148,6 +148,8 @@ def _expectations(heard: HeardCall) -> list[_Expectation]:
 
 
 def _is_mismatch(heard: HeardCall, expectation: _Expectation, given: Scaled) -> bool:
+    if expectation.consumer == "Categorical" and given.scale == "logits":  # any positive weights serve as `probs`
+        return False
     if expectation.scale != "logits":
         return given.scale != expectation.scale
     if given.scale != "probabilities":  # log-probabilities are logits too

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import combinations, zip_longest
 
 import torch
@@ -30,6 +31,7 @@ class MatrixTrail(Trail):
         self.facts = facts
         self.sources = sources
         self.samples = max(facts.column.shape[0], facts.row.shape[0])
+        self._size_of_operands = min(math.prod(facts.column.shape), math.prod(facts.row.shape))
         self.uses: dict[MatrixUse, None] = {}
         self.later_operands: dict[tuple[int, int], ShapedOperand] = {}
         self.merged_with: set[int] = set()
@@ -42,8 +44,8 @@ class MatrixTrail(Trail):
         output = heard.outputs[0][0]
         kind = self._kind_of_use(heard, carrier, output)
         self.uses[MatrixUse(kind, heard.op, heard.site.id)] = None
-        if heard.op in families.ELEMENTWISE and carrier.shape == self.facts.shape:
-            self._note_operands(heard)
+        if heard.op in families.ELEMENTWISE and carrier.numel() > self._size_of_operands:
+            self._note_operands(heard, carrier)
         if kind == "total":
             self.totals.add(heard.site)
         return kind not in ("total", "as-matrix")
@@ -62,7 +64,7 @@ class MatrixTrail(Trail):
             return "nonlinear"
         return "as-matrix"
 
-    def _note_operands(self, heard: HeardCall) -> None:
+    def _note_operands(self, heard: HeardCall, carrier: Tensor) -> None:
         for tensor, lineage in heard.inputs:
             if self in lineage.trails:
                 continue
@@ -71,8 +73,12 @@ class MatrixTrail(Trail):
             if tensor.shape in (self.facts.column.shape, self.facts.row.shape):
                 operand = _describe(heard, tensor, lineage)
                 self.later_operands[operand.stack, operand.position] = operand
-            elif not others and tensor.shape.count(self.samples) >= self.facts.shape.count(self.samples):
+            elif not others and self._spans_all_pairs(tensor, carrier):
                 self.uses[MatrixUse("other-matrix", heard.op, heard.site.id)] = None
+
+    def _spans_all_pairs(self, tensor: Tensor, carrier: Tensor) -> bool:
+        has_both_axes = tensor.shape.count(self.samples) >= self.facts.shape.count(self.samples)
+        return has_both_axes or tensor.numel() >= carrier.numel()
 
 
 class Broadcasts(Inspector):

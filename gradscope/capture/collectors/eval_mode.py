@@ -10,7 +10,13 @@ from torch.nn import Module
 from gradscope import op_families as families
 from gradscope import ops
 from gradscope.capture.collectors.lineages import followable
-from gradscope.capture.collectors.mode_layers import MODE_DEPENDENT, calling_modules, dependence_of, modules_in
+from gradscope.capture.collectors.mode_layers import (
+    MODE_DEPENDENT,
+    RECURRENT,
+    calling_modules,
+    dependence_of,
+    modules_in,
+)
 from gradscope.capture.collectors.protocol import OptimizerStep
 from gradscope.capture.collectors.switches import ByModule, Switch, Switches
 from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector, Watches
@@ -24,7 +30,7 @@ from gradscope.record.model import Record
 from gradscope.record.modes import ActiveDropout, EvalModeTraining
 
 MOST_CALLS = 64  # of one line after a switch, while it waits for the line to run with gradients
-_LAYERS = families.LAYERS | {"lstm", "gru", "rnn_tanh", "rnn_relu", "batch_norm", "multi_head_attention_forward"}
+_LAYERS = families.LAYERS | families.MATRIX_PRODUCTS | RECURRENT | {"batch_norm", "multi_head_attention_forward"}
 
 
 @dataclass(eq=False)

@@ -26,6 +26,7 @@ from gradscope.capture.torchapi.arguments import tensors_in
 from gradscope.record.model import Record
 
 MOST_CALLS = 64  # of one line in one iteration, as in a loop over time steps
+MOST_REPEATS = 10_000  # of all lines between two wakings; after these each line is heard once
 MOST_REHEARINGS = 16
 MOST_OPERANDS = 16  # from each end of a long list, as for torch.stack
 MOST_TRAILS = 32  # through one tensor
@@ -83,6 +84,7 @@ class Lineages(OperationCollector):
         self._inspectors = inspectors
         self._known_sites: set[CallSite] = set()
         self._hearings: dict[CallSite, tuple[int, int]] = {}  # since the last waking: first iteration, and calls
+        self._repeats = 0
         self._woken_in = 1
         self._rehearings = 0
         self._has_late_line = False
@@ -101,13 +103,19 @@ class Lineages(OperationCollector):
         wishes = [inspector.inspect(heard) for inspector in self._inspectors]
         first_iteration, calls = self._hearings.get(site, (iteration, 0))
         self._hearings[site] = first_iteration, calls + 1
-        if calls < MOST_CALLS and (iteration == first_iteration or any(wishes)):
+        self._repeats += calls > 0
+        if calls < MOST_CALLS and self._repeats < MOST_REPEATS and (iteration == first_iteration or any(wishes)):
             return iteration
         return NEVER
 
     def iteration_ended(self, iteration: int) -> None:
-        if self._has_late_line:
-            self._has_late_line = False
+        if not self._has_late_line:
+            return
+        self._has_late_line = False
+        self._rehearings += 1
+        if self._rehearings > MOST_REHEARINGS:
+            self._gaps.note("late-lines")
+        else:
             self.hear_again()
             self._woken_in = iteration + 1
 
@@ -118,11 +126,8 @@ class Lineages(OperationCollector):
 
     def hear_again(self) -> None:
         """Hear the next calls of every line."""
-        self._rehearings += 1
-        if self._rehearings > MOST_REHEARINGS:
-            self._gaps.note("late-lines")
-            return
         self._hearings.clear()
+        self._repeats = 0
         self._watches.wake(self)
 
     def of(self, tensor: Tensor) -> Lineage:

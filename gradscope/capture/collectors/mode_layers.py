@@ -13,10 +13,10 @@ from gradscope.capture.leaves.naming import running_modules
 from gradscope.capture.stacks.variables import variables_of
 from gradscope.capture.torchapi import internals
 
-_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _RANDOM = frozenset({"rand", "rand_like", "randn", "randn_like", "bernoulli", "normal", "uniform"})
 _OTHERS = {"batch_norm", "multi_head_attention_forward", "scaled_dot_product_attention"}
-MODE_DEPENDENT = families.DROPOUTS | _RECURRENT | _RANDOM | _OTHERS
+MODE_DEPENDENT = families.DROPOUTS | RECURRENT | _RANDOM | _OTHERS
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _dropout_arguments(op: str, call: OperationCall) -> tuple[object, object]:
         return call.argument(10, "dropout_p"), call.kwargs.get("training")
     if op == "scaled_dot_product_attention":
         return call.argument(4, "dropout_p"), True
-    if op in _RECURRENT:  # a packed sequence adds an argument at the front, and has none for batch_first
+    if op in RECURRENT:  # a packed sequence adds an argument at the front, and has none for batch_first
         position = next((index for index, argument in enumerate(call.args) if type(argument) is float), 0)
         if position and call.args[position - 1] > 1:  # dropout comes only between layers
             return call.args[position], call.args[position + 1]

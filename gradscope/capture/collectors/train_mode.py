@@ -12,6 +12,7 @@ from gradscope.capture.collectors.mode_layers import MODE_DEPENDENT, calling_mod
 from gradscope.capture.collectors.switches import ByModule, Switches
 from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector, Watches
 from gradscope.capture.core.clock import Clock
+from gradscope.capture.gaps import GapLog
 from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
@@ -19,6 +20,7 @@ from gradscope.record.model import Record
 from gradscope.record.modes import TrainModePass
 
 SENTINEL_CALLS = 2048
+MOST_LATE_PASSES = 32
 
 
 class OutputTrail(Trail):
@@ -42,21 +44,25 @@ class OutputTrail(Trail):
 
     def _is_scoring(self, heard: HeardCall) -> bool:
         """Whether the output is set against a tensor that does not come from the model, such as the labels."""
-        is_comparison = heard.op in ("eq", "ne", "sub") and not heard.site.stack.module
-        if not (is_comparison or heard.op in families.LOSSES):
+        others = [tensor for tensor, lineage in heard.inputs if not _output_trails(lineage.trails)]
+        if heard.op in families.LOSSES:
+            return bool(others)
+        if heard.op not in ("eq", "ne", "sub") or heard.site.stack.module:
             return False
-        others = (tensor for tensor, lineage in heard.inputs if not _output_trails(lineage.trails))
-        return any(tensor.dim() > 0 for tensor in others)
+        # A mean that is subtracted has fewer elements than the output, and labels have as many.
+        outputs = [tensor for tensor, lineage in heard.inputs if self in lineage.trails]
+        return any(tensor.dim() > 0 and tensor.numel() == outputs[0].numel() for tensor in others)
 
 
 class TrainMode(OperationCollector):
-    def __init__(self, clock: Clock, watches: Watches, switches: Switches, lineages: Lineages) -> None:
+    def __init__(self, gaps: GapLog, clock: Clock, watches: Watches, switches: Switches, lineages: Lineages) -> None:
+        self._gaps = gaps
         self._clock = clock
         self._switches = switches
         self._lineages = lineages
         self._layer_calls = ByModule()
         self._trails: dict[tuple[CallSite, bool], OutputTrail] = {}  # by whether gradients were enabled
-        self._first_mode: dict[CallSite, bool] = {}
+        self._late_passes = 0
         self._last_backward = 0
         # One line is heard in every call, for a loop that serves both to train and to evaluate.
         self._sentinel: CallSite | None = None
@@ -101,13 +107,17 @@ class TrainMode(OperationCollector):
             self._layer_calls.put(layer, {})
         if has_grad:
             self._layer_calls.of(layer)[site] = None
-        if self._first_mode.setdefault(site, has_grad) != has_grad:
-            self._lineages.hear_again()
         lineage = self._lineages.of(outputs[0])
         for trail in _output_trails(lineage.trails):  # an earlier layer of this pass speaks for it
             if trail.facts.moves_statistics or not moves_statistics:
                 self._trails[site, has_grad] = trail
                 return
+        if self._clock.iteration > 1:  # the lines that use its output may have gone unheard for a long time
+            self._late_passes += 1
+            if self._late_passes > MOST_LATE_PASSES:
+                self._gaps.note("late-lines")
+                return
+            self._lineages.hear_again()
         switch = self._switches.latest(layer)
         is_switched = switch is not None and switch.order > self._last_backward
         facts = TrainModePass(

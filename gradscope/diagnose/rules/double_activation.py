@@ -54,9 +54,16 @@ def _detect(evidence: Evidence) -> Iterator[Suspicion[Activation]]:
             (_IN_LIBRARY, all(stack.library and not stack.library.startswith("torch.") for stack in stacks)),
             (_NOT_TRAINED_ON, not found.backpropagated and not (is_squash and found.is_in_loss_formula)),
             (_INSIDE_MODEL, is_squash and not found.is_in_loss_formula),
-            (_TEMPERED, found.consumer == "sigmoid" and found.is_changed),
+            (_TEMPERED, found.is_changed and _may_be_rates(found)),
         )
         yield Suspicion(found, _cause(evidence, found), iteration=found.iteration, excuses=excuses)
+
+
+def _may_be_rates(found: Activation) -> bool:
+    """Whether sigmoids, such as a spiking network's firing rates, go to something other than a binary loss."""
+    if found.consumer == "sigmoid":
+        return True
+    return found.producer == "sigmoid" and found.expected == "logits" and found.consumer not in _SIGMOID_CONSUMERS
 
 
 def _cause(evidence: Evidence, found: Activation) -> Span | None:

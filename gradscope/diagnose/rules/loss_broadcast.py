@@ -25,6 +25,8 @@ _TRANSPOSED = Excuse("dismissed", "one operand is a row and the other a column, 
 _KERNEL = Excuse("dismissed", "a nonlinear function of each pair is summed along one axis, as for a kernel")
 _NO_TOTAL = Excuse("dismissed", "the result was not seen to be reduced to one number")
 _IN_LIBRARY = Excuse("dismissed", "a library makes this matrix within a model")
+_CONSTANT = Excuse("dismissed", "a matrix of constants is summed along one axis, as in preparing data")
+_STATISTIC = Excuse("dismissed", "the script sets up these axes itself, and does not backpropagate the result")
 _RESHAPED = Excuse("note", "the script sets up these axes itself, as a pairwise loss would")
 _NOT_TRAINED_ON = Excuse("note", "the result is not backpropagated, so only a reported number is affected")
 
@@ -58,7 +60,9 @@ def _signs_of_intent(evidence: Evidence, found: Broadcast) -> list[Excuse]:
         (_TRANSPOSED, has_two_axes and not (is_loss_function and _has_unplanned_axes(found))),
         (_KERNEL, is_kernel and has_row_sums),
         (_IN_LIBRARY, stack.library and stack.module and not stack.library.startswith("torch.")),
-        (_RESHAPED, is_reshaped and (is_kernel or has_row_sums or is_distance)),
+        (_CONSTANT, has_row_sums and not (found.column.has_graph or found.row.has_graph or found.later_operands)),
+        (_STATISTIC, is_reshaped and not found.backpropagated),
+        (_RESHAPED, is_reshaped and ((is_kernel and found.op != "mul") or has_row_sums or is_distance)),
     )
 
 

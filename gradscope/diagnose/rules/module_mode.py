@@ -13,7 +13,7 @@ from gradscope.findings import Finding
 from gradscope.record.modes import ActiveDropout, EvalModeTraining, TrainModePass
 from gradscope.remedies import Remedy
 from gradscope.remedies.modes import EvaluateInEvalMode, PassTrainingFlag, RestoreTrainMode
-from gradscope.source.syntax import is_true, keyword, text
+from gradscope.source.syntax import is_true, keyword, mentions_attribute, text
 
 TOPIC = "train and eval mode"
 _FIX_AGAIN = "; then call .eval() again on the layers that you keep in eval mode"
@@ -25,6 +25,7 @@ _PARTLY_RESTORED = Excuse(
     "note", "the script switches a part of the model back, so the rest may be meant to stay fixed"
 )
 _NOT_TRAINED = Excuse("dismissed", "the layer is never backpropagated through, as in a teacher or a target network")
+_IGNORES_MODE = Excuse("dismissed", "the script sets this call's `training` argument itself, whatever the mode")
 _FEEDS_TRAINING = Excuse("dismissed", "the output goes into a loss that is backpropagated")
 _NOT_SCORED = Excuse("dismissed", "the output is not compared with labels, as when statistics are recalibrated")
 _MONTE_CARLO = Excuse("dismissed", "the model runs several times on one input, as for Monte Carlo dropout")
@@ -49,12 +50,13 @@ def _detect_training(evidence: Evidence) -> Iterator[Suspicion[EvalModeTraining]
 
 
 def _belongs_to_evaluation(evidence: Evidence, found: EvalModeTraining) -> bool:
-    """Whether eval() is in a function that evaluates and does not train, or in a loop that train() came before."""
+    """Whether eval() is in a function that only evaluates, or undoes a train() that was meant for the whole loop."""
     with_evaluation = passes.shared_depth(evidence, found.switched, found.evaluated)
     if with_evaluation > passes.shared_depth(evidence, found.switched, found.trained):
         return True
-    shared_loops = set(evidence.loops(found.switched)) & set(evidence.loops(found.trained))
-    return found.train_call is not None and bool(shared_loops)
+    training_loops = set(evidence.loops(found.trained))
+    is_repeated = not training_loops.isdisjoint(evidence.loops(found.switched))
+    return found.train_call is not None and is_repeated and not training_loops <= set(evidence.loops(found.train_call))
 
 
 def _describe_training(evidence: Evidence, verdict: Verdict[EvalModeTraining]) -> Finding:
@@ -108,6 +110,7 @@ def _detect_evaluation(evidence: Evidence) -> Iterator[Suspicion[TrainModePass]]
         )
         excuses = excuses_that_hold(
             (_NOT_TRAINED, found.trained is None),
+            (_IGNORES_MODE, not _follows_mode(evidence, found)),
             (_FEEDS_TRAINING, found.feeds_training),
             (_NOT_SCORED, found.scored is None and found.predicted is None),
             (_MONTE_CARLO, is_repeated and not found.moves_statistics),
@@ -116,6 +119,15 @@ def _detect_evaluation(evidence: Evidence) -> Iterator[Suspicion[TrainModePass]]
             (_CHOSEN_MODE, found.follows_train_call and found.iteration > 1),
         )
         yield Suspicion(found, passes.model_call(evidence, found.stack), iteration=found.iteration, excuses=excuses)
+
+
+def _follows_mode(evidence: Evidence, found: TrainModePass) -> bool:
+    """Whether eval() would change this call: it is a layer's, or its function reads a module's `training` flag."""
+    stack = evidence.stack(found.stack)
+    node = evidence.source.node_at(stack.span)
+    if stack.library or node is None:
+        return True
+    return mentions_attribute(evidence.source.scope_of(node), "training")
 
 
 def _describe_evaluation(evidence: Evidence, verdict: Verdict[TrainModePass]) -> Finding:
@@ -229,6 +241,7 @@ RULES = (
         TOPIC,
         _detect_evaluation,
         _describe_evaluation,
+        blinded_by=("trails",),
         applies=_applies,
     ),
     Rule(
