@@ -195,6 +195,7 @@ class Tracer:
 
         self._patches = Patches(gaps)
         self._context, self._clock, self._user, self._sites = context, clock, user, sites
+        self._naming = naming
         self._leaves, self._histories, self._snapshots = leaves, histories, snapshots
         self._reuses, self._holders, self._growth, self._failures = reuses, holders, growth, failures
         self._collectors, self._loop = collectors, loop
@@ -258,6 +259,7 @@ class Tracer:
         with suspended():
             context.guarded(readback.deliver)
             self._collectors.snapshot(record)
+        record.module_classes = dict(self._naming.classes)
         record.histories = self._histories.so_far(self._leaves.all)
         record.sources, record.stacks = dict(self._user.sources), list(self._sites.stacks)
         record.gaps, record.internal_errors = context.gaps.so_far(), list(context.record.internal_errors)

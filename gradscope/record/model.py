@@ -47,6 +47,7 @@ class Record(Struct):
 
     sources: dict[str, str] = {}
     stacks: list[Stack] = []
+    module_classes: dict[str, str] = {}  # by the module's name: "Linear" for "model.head"
     graphs: list[Graph] = []
     backwards: list[Backward] = []  # of the iterations that were kept, in order of time
     samples: list[Sample] = []

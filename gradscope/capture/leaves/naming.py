@@ -42,6 +42,7 @@ class Naming:
         self._variables = variables
         self._leaves = leaves
         self._modules: dict[int, tuple[weakref.ref[Module], ModelPath]] = {}
+        self.classes: dict[str, str] = {}  # by the modules' names
         self._placed: set[int] = set()  # the leaves whose names are final
         self._searches: Counter[tuple[str, int]] = Counter()
 
@@ -112,13 +113,22 @@ class Naming:
         return known[1] if known and known[0]() is module else None
 
     def _name_contents(self, root: Module, root_path: ModelPath) -> None:
+        earlier: dict[str, ModelPath] = {}  # of the modules that already have a name, by their place in this model
         for part, path in self._contents(root, root_path):
             if issubclass(type(part), Module):
                 known = self._path_of(part)
                 if known is None or known.provisional:
-                    self._modules[id(part)] = weakref.ref(part), path
+                    known = _beside_siblings(path, earlier)
+                    self._modules[id(part)] = weakref.ref(part), known
+                    self.classes[known.name] = type(part).__name__
+                elif known.name != path.name:
+                    earlier[path.name] = known
             elif (tensor := _leaf_behind(part)) is not None:
-                self._name_leaf(tensor, path if tensor is part else replace(path, unregistered=path.name))
+                if tensor is not part:
+                    path = replace(path, unregistered=path.name)
+                if earlier:
+                    self._name_leaf(tensor, _beside_siblings(path, earlier))
+                self._name_leaf(tensor, path)
 
     def _name_leaf(self, tensor: Tensor, path: ModelPath) -> None:
         leaf = self._leaves.of(tensor)
@@ -149,6 +159,15 @@ class Naming:
                 registered += _registered_parts(part, path)
                 unregistered += _unregistered_parts(part, path)
         return contents
+
+
+def _beside_siblings(path: ModelPath, earlier: dict[str, ModelPath]) -> ModelPath:
+    """Name what was added to a model after the model itself, as an adapter is, like the parts around it."""
+    owner = path.name
+    while earlier and (owner := owner.rpartition(".")[0]):
+        if known := earlier.get(owner):
+            return replace(path, name=known.name + path.name[len(owner) :], model=known.model)
+    return path
 
 
 def running_modules(frame: FrameType) -> list[Module]:

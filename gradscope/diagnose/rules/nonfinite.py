@@ -136,6 +136,8 @@ def _advise_for_spike(spike: Spike) -> str:
 
 
 def _consequences(evidence: Evidence, traced: _Traced) -> Iterator[str]:
+    if module := evidence.stack(traced.origin.stack).module:
+        yield f"the first NaN or inf appears in `{module}`"
     if traced.origin.masked:
         yield (
             "the loss is finite because the value is dropped later, but backward multiplies zero by it:"

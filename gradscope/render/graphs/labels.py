@@ -9,6 +9,7 @@ from itertools import takewhile
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.model import Record
 from gradscope.record.places import Span, Stack
+from gradscope.record.training import Parameter
 from gradscope.render.graphs.calls import Tally
 from gradscope.render.graphs.picture import Box, Group
 from gradscope.render.sources import Sources
@@ -23,13 +24,14 @@ class Labeller:
         self._record = record
         self._sources = Sources(record)
         self._show_saved = show_saved
+        self._backward_spans = {record.stacks[call.first.stack].span for call in record.calls}
 
     def operation(self, tally: Tally, module: str | None = None) -> Box:
         """One call, or the repeats of one. `module` is a short name, for a box whose frames give the rest."""
         face = tally.first.face
         stack = self._record.stacks[face.stack]
         size = len(tally.first.nodes)
-        where = [stack.module if module is None else module, self.place(stack.span)]
+        where = [stack.module if module is None else module, self._origin(stack)]
         lines = [_joined([*where, counted(size, "node") if size > 1 else ""])]
         lines.append(self._parameter_names(tally, local=module is not None))
         called = self._called(stack) if tally.first.is_composite else ""
@@ -63,6 +65,12 @@ class Labeller:
     def code(self, span: Span | None) -> str:
         return self._sources.expression(span) if span else ""
 
+    def _origin(self, stack: Stack) -> str:
+        """The user's line. Where that is the one call that runs all of training, the library's module says more."""
+        if stack.library and stack.span in self._backward_spans:
+            return stack.library
+        return self.place(stack.span)
+
     def _called(self, stack: Stack) -> str:
         """The user's name for one of torch's modules, or for the function that their own line calls."""
         if stack.library.startswith("torch.nn.modules.") and stack.module:
@@ -89,7 +97,7 @@ class Labeller:
     def _parameter_names(self, tally: Tally, *, local: bool = False) -> str:
         """Such as "model.head.weight, bias": an owner is given once, or not at all when the frames say it."""
         own = {self._record.stacks[stack].module for stack in tally.stacks} if local else set()
-        full = (self._record.parameters[parameter].name for parameter in tally.parameters)
+        full = (_leaf_name(self._record.parameters[parameter]) for parameter in tally.parameters)
         names, previous = [], None
         for name in dict.fromkeys(_within(name, own) for name in full):
             owner, _, attribute = name.rpartition(".")
@@ -134,6 +142,10 @@ def saved_rows(tally: Tally) -> list[str]:
         name + (f" \u00d7{counts[name]:,}" if counts[name] > 1 else "") + (f", {bytes_text(size)}" if size else "")
         for name, size in sizes.most_common()
     ]
+
+
+def _leaf_name(parameter: Parameter) -> str:
+    return parameter.name or f"unnamed {shape_text(parameter.shape)}"
 
 
 def _within(name: str, modules: set[str]) -> str:

@@ -1,14 +1,6 @@
-// Links the graph, the source lines and the findings. Users' text enters the page as text nodes only.
+// Shows one graph, and links its boxes with the source lines.
 
-const { views, lines } = JSON.parse(document.getElementById("data").textContent);
-const byId = (id) => document.getElementById(id);
-const all = (selector) => [...document.querySelectorAll(selector)];
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+const { views, lines } = data;
 
 function sourceLine(id) {
   const { number, text } = lines[id];
@@ -17,42 +9,59 @@ function sourceLine(id) {
   return row;
 }
 
+/** Squeezes text that the browser's font makes wider than Graphviz measured, so that it stays in its place. */
+function fitTexts(node) {
+  const outline = node.querySelector("path, polygon")?.getBBox();
+  const texts = all("text", node);
+  const at = (text, name) => Number(text.getAttribute(name));
+  return texts.flatMap((text) => {
+    const start = at(text, "x");
+    const beside = texts.filter((other) => Math.abs(at(other, "y") - at(text, "y")) < 3 && at(other, "x") > start);
+    const room = Math.min(outline ? outline.x + outline.width - 4 : Infinity, ...beside.map((other) => at(other, "x"))) - start;
+    return room > 0 && text.getComputedTextLength() > room ? [[text, room]] : [];
+  });
+}
+
 class Explorer {
   constructor() {
-    this.canvas = byId("canvas");
+    Object.assign(this, { canvas: byId("canvas"), view: null, box: null, line: null });
     this.viewport = new Viewport(byId("viewport"), this.canvas);
-    byId("view").onchange = (event) => this.show(views[event.target.value]);
-    byId("whole").onclick = () => this.show(views[byId("view").value]);
-    byId("zoom-in").onclick = () => this.viewport.zoom(1.3);
-    byId("zoom-out").onclick = () => this.viewport.zoom(1 / 1.3);
+    byId("whole").onclick = () => this.showFinding(this.view.finding);
+    byId("zoom-in").onclick = () => this.viewport.zoom(Viewport.ZOOM_STEP);
+    byId("zoom-out").onclick = () => this.viewport.zoom(1 / Viewport.ZOOM_STEP);
     byId("fit").onclick = () => this.viewport.fit();
-    byId("search").oninput = (event) => this.search(event.target.value);
+    byId("search").oninput = () => this.chooseLine(null);
     byId("viewport").onclick = (event) => this.onGraphClick(event);
     byId("viewport").ondblclick = (event) => this.open(this.boxAt(event)?.opens);
-    document.querySelector(".side").onclick = (event) => this.onSideClick(event.target);
-    document.onkeydown = (event) => this.onKey(event);
-    window.onhashchange = () => this.showFinding(document.querySelector(".finding:target"));
-    this.show(views[0]);
+    this.canvas.onkeydown = (event) => this.onGraphKey(event);
+    this.canvas.addEventListener("focusin", ({ target }) => target.matches(":focus-visible") && this.viewport.reveal(target));
+    document.addEventListener("keydown", (event) => event.key === "Escape" && this.clear());
+  }
+
+  showFinding(finding) {
+    this.show(views.find((view) => view.finding === finding) ?? { finding, module: null, svg: "", focus: null, boxes: [], groups: [] });
   }
 
   show(view) {
-    this.view = view;
+    Object.assign(this, { view, line: null });
     this.canvas.innerHTML = view.svg;
-    view.groups.forEach((group, index) => {
-      if (group && this.moduleView(group.around)) byId(`g${index}`).classList.add("closable");
-    });
-    byId("view").value = views.findIndex((other) => other.finding === view.finding);
+    byId("no-graph").hidden = Boolean(view.svg);
     byId("whole").hidden = view.module === null;
-    for (const card of all("[data-finding]")) card.classList.toggle("shown", Number(card.dataset.finding) === view.finding);
+    view.groups.forEach((group, index) => {
+      if (!group || !this.moduleView(group.around)) return;
+      byId(`g${index}`).classList.add("closable");
+      Object.assign(byId(`g${index}`), { tabIndex: 0, role: "button", ariaLabel: `Close ${group.module}` });
+    });
+    view.boxes.forEach((box, index) => Object.assign(byId(`b${index}`), { tabIndex: 0, role: "button", ariaLabel: box.title }));
+    for (const [text, room] of all(".node", this.canvas).flatMap(fitTexts)) {
+      text.setAttribute("textLength", room);
+      text.setAttribute("lengthAdjust", "spacingAndGlyphs");
+    }
     this.listSource();
-    this.clear();
-    this.viewport.fit(Viewport.LEAST_READABLE_SCALE);
+    this.chooseBox(null);
+    this.viewport.fitReadably();
     if (view.focus !== null) this.viewport.reveal(byId(`b${view.focus}`));
-  }
-
-  showFinding(card) {
-    const view = card && views.find((other) => other.finding === Number(card.dataset.finding));
-    if (view && view !== this.view) this.show(view);
+    this.lightBoxes();
   }
 
   moduleView(module) {
@@ -65,6 +74,7 @@ class Explorer {
     this.show(view);
     const frame = byId(`g${view.groups.findIndex((group) => group?.module === module)}`);
     if (frame) this.viewport.reveal(frame);
+    byId("viewport").focus({ preventScroll: true });
   }
 
   listSource() {
@@ -78,49 +88,54 @@ class Explorer {
     byId("source").hidden = !ids.length;
   }
 
-  clear(keepSearch = false) {
-    for (const marked of all(".lit, .chosen")) marked.classList.remove("lit", "chosen");
-    this.canvas.classList.remove("filtered");
-    byId("details").hidden = true;
-    byId("matches").textContent = "";
-    if (!keepSearch) byId("search").value = "";
+  clear() {
+    byId("search").value = "";
+    this.chooseBox(null);
+    this.chooseLine(null);
   }
 
-  lightBoxes(matches) {
-    const lit = this.view.boxes.flatMap((box, index) => (matches(box) ? [byId(`b${index}`)] : []));
-    for (const box of lit) box.classList.add("lit");
+  /** Lights the boxes of the chosen line, or else those that the search finds. A second click lets a line go. */
+  chooseLine(id) {
+    this.line = id === this.line ? null : id;
+    this.lightLines();
+    this.lightBoxes();
+  }
+
+  lightBoxes() {
+    const query = byId("search").value.trim().toLowerCase();
+    const isFiltered = this.line !== null || query !== "";
+    const matches = (box) => (this.line === null ? box.words.includes(query) : box.lines.includes(this.line));
+    this.view.boxes.forEach((box, index) => byId(`b${index}`).classList.toggle("lit", isFiltered && matches(box)));
+    const lit = all(".node.lit", this.canvas);
     this.canvas.classList.toggle("filtered", lit.length > 0);
-    byId("matches").textContent = `${lit.length} ${lit.length === 1 ? "box" : "boxes"}`;
-    if (lit.length) this.viewport.reveal(lit[0]);
+    byId("matches").textContent = isFiltered ? `${lit.length} ${lit.length === 1 ? "box" : "boxes"}` : "";
+    if (lit.length && !lit.some((node) => node.classList.contains("chosen"))) this.viewport.reveal(lit[0]);
   }
 
-  lightLine(id) {
-    for (const row of all(`.cards [data-line="${id}"]`)) row.classList.add("lit");
+  lightLines() {
+    const wanted = this.line ?? this.box?.stack.at(-1);
+    for (const row of all("[data-line]")) row.classList.toggle("lit", Number(row.dataset.line) === wanted);
   }
 
-  search(text) {
-    this.clear(true);
-    const query = text.trim().toLowerCase();
-    if (query) this.lightBoxes((box) => box.words.includes(query));
+  chooseBox(box) {
+    this.box = box;
+    this.view.boxes.forEach((other, index) => byId(`b${index}`).classList.toggle("chosen", other === box));
+    byId("details").replaceChildren(...(box ? this.detailsOf(box) : []));
+    byId("details").hidden = !box;
+    this.lightLines();
   }
 
-  choose(box) {
-    byId(`b${this.view.boxes.indexOf(box)}`).classList.add("chosen");
-    const parts = [element("h2", {}, box.title)];
+  detailsOf(box) {
+    const close = element("button", { className: "close", ariaLabel: "Close the details", onclick: () => this.chooseBox(null) }, "✕");
+    const [own, ...callers] = box.stack.map((id) => element("div", {}, element("h3", {}, lines[id].file), sourceLine(id))).reverse();
+    const parts = [element("h2", {}, box.title, close), own ?? ""];
     if (this.moduleView(box.opens)) {
       parts.push(element("button", { onclick: () => this.open(box.opens) }, "Open this module"));
     } else if (box.opens) {
       parts.push(element("code", {}, `gradscope graph --expand ${box.opens}`));
     }
-    const facts = box.facts.flatMap(([topic, text]) => [element("dt", {}, topic), element("dd", {}, text)]);
-    parts.push(element("dl", {}, ...facts));
-    if (box.stack.length) {
-      const frames = box.stack.map((id) => element("div", {}, element("h3", {}, lines[id].file), sourceLine(id)));
-      parts.push(element("b", {}, "Call stack, innermost last"), ...frames);
-      this.lightLine(box.stack.at(-1));
-    }
-    byId("details").replaceChildren(...parts);
-    byId("details").hidden = false;
+    parts.push(element("dl", {}, ...box.facts.flatMap(([topic, text]) => [element("dt", {}, topic), element("dd", {}, text)])));
+    return callers.length ? [...parts, element("b", {}, "Called from"), ...callers] : parts;
   }
 
   boxAt(event) {
@@ -130,29 +145,16 @@ class Explorer {
   onGraphClick(event) {
     const box = this.boxAt(event);
     const frame = event.target.closest(".closable");
-    this.clear();
-    if (box) this.choose(box);
-    else if (frame && event.detail < 2) this.open(this.view.groups[frame.id.slice(1)].around);
+    if (this.line !== null) this.chooseLine(null);
+    this.chooseBox(box ?? null);
+    if (frame && event.detail < 2) this.open(this.view.groups[frame.id.slice(1)].around);
   }
 
-  onSideClick(target) {
-    this.showFinding(target.closest("[data-finding]"));
-    const row = target.closest("[data-line]");
-    if (!row) return;
-    const wasLit = row.classList.contains("lit");
-    this.clear();
-    if (wasLit) return;
-    this.lightLine(row.dataset.line);
-    this.lightBoxes((box) => box.lines.includes(Number(row.dataset.line)));
-  }
-
-  onKey(event) {
-    if (event.key === "Escape") this.clear();
-    if (event.key === "Enter" && event.target.dataset.line) this.onSideClick(event.target);
+  /** Enter chooses a box or closes a frame. On a chosen module it opens that. */
+  onGraphKey(event) {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    if (this.box && this.box === this.boxAt(event)) this.open(this.box.opens);
+    else this.onGraphClick(event);
   }
 }
-
-const theme = document.documentElement.classList;
-theme.toggle("dark", matchMedia("(prefers-color-scheme: dark)").matches);
-byId("theme").onclick = () => theme.toggle("dark");
-if (views.length) new Explorer();

@@ -1,153 +1,210 @@
-"""The geometry of the plots over the iterations. The template turns it into SVG."""
+"""The numbers behind the page's plots and its heat map. `plots.js` and `heatmap.js` draw them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
-from gradscope.findings import Finding
-from gradscope.quantities import bytes_text
-from gradscope.record.training import Sample
+from gradscope.findings import Report
+from gradscope.quantities import counted
+from gradscope.record.model import Record
+from gradscope.record.modules import parameters_by_module, total_norm
+from gradscope.record.places import StackId
+from gradscope.record.rates import GroupRate
+from gradscope.render.sources import Sources
+from gradscope.render.wording import printable, shorten
 
-LEFT, RIGHT, TOP, BOTTOM = 58, 388, 22, 150  # the axes, in the coordinates of the template's SVG
-_MOST_POINTS = 240
-_MOST_SERIES = 6
-_MOST_MARKERS = 8
+_MOST_CURVES = 8
+_MOST_MARKS = 8
+_LONGEST_LABEL = 32
+_LOGARITHMIC_FROM = 300  # the ratio of the largest value to the smallest
+_BYTE_UNITS = ("B", "KiB", "MiB", "GiB")
 
-_Points = list[tuple[int, float | None]]  # None is a gap
-
-
-@dataclass(frozen=True)
-class Series:
-    name: str
-    path: str
+Curve = dict[int, float | None]  # by iteration; None is NaN or inf
 
 
 @dataclass(frozen=True)
 class Plot:
+    id: str
     title: str
-    caption: str
-    series: list[Series]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    markers: list[tuple[float, int, Finding]]  # with the finding's number
-    gaps: list[float]  # where a value was not finite
+    curves: dict[str, Curve]
+    caption: str = ""
+    from_zero: bool = False
+    stepped: bool = False  # each value holds until the next
 
 
-def plots(samples: Sequence[Sample], findings: Sequence[Finding]) -> list[Plot]:
-    if not samples:
-        return []
-    live: _Points = [(sample.iteration, sample.live_nodes) for sample in samples]
-    held: _Points = [(sample.iteration, sample.held_bytes) for sample in samples]
-    loss: _Points = [(sample.iteration, sample.loss) for sample in samples]
-    norms: dict[str, _Points] = {}
-    for sample in samples:
-        for module, norm in sample.gradient_norms.items():
-            norms.setdefault(module, []).append((sample.iteration, norm))
-    title = "Gradient norm by module"
-    if len(norms) > _MOST_SERIES:
-        title = f"Gradient norm, {_MOST_SERIES} of {len(norms):,} modules"
-    axes = _Axes(samples[0].iteration, samples[-1].iteration, findings)
-    drawn = [
-        axes.plot("Live nodes", {"": live}, _number, from_zero=True),
-        axes.plot("Bytes held by graphs", {"": held}, bytes_text, from_zero=True),
-        axes.plot("Loss", {"": loss}, _number),
-        axes.plot(title, _spread(norms), _number, logarithmic=True),
+@dataclass(frozen=True)
+class Mark:
+    iteration: int
+    label: str
+    tone: str  # a severity, or "spike"
+    finding: int | None = None
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    iterations: list[int]
+    names: list[str]
+    rows: list[list[float | str | None]]  # "nan" is not finite; None, no gradient
+
+
+def plots(record: Record) -> list[Plot]:
+    samples = record.samples
+    norm = {sample.iteration: _total(sample.gradient_norms) for sample in samples if sample.gradient_norms}
+    for jump in record.jumps:  # thinning may have dropped it
+        if jump.norm:
+            norm.setdefault(jump.backward.iteration, jump.norm[1])
+    power = min(int(math.log(max([1, *(sample.held_bytes for sample in samples)]), 1024)), len(_BYTE_UNITS) - 1)
+    held: Curve = {sample.iteration: sample.held_bytes / 1024**power for sample in samples}
+    live: Curve = {sample.iteration: sample.live_nodes for sample in samples}
+    if not any(held.values()):
+        held = {}
+    found = [
+        Plot("loss", "Loss", _losses(record), "as passed to backward, without a GradScaler's scale"),
+        Plot("norm", "Gradient norm", {"all parameters": norm}, "before clipping"),
+        Plot("rate", "Learning rate", _rates(record), from_zero=True, stepped=True),
+        Plot(
+            "held", "Saved tensors left after each iteration", {_BYTE_UNITS[power]: held}, "estimated", from_zero=True
+        ),
+        Plot("live", "Live nodes", {"nodes": live}, "after each iteration", from_zero=True),
     ]
-    return [plot for plot in drawn if plot]
+    return [plot for plot in found if _values(plot)] if samples else []
 
 
-class _Axes:
-    def __init__(self, first: int, last: int, findings: Sequence[Finding]) -> None:
-        numbered = enumerate(findings[:_MOST_MARKERS], 1)
-        self._marked = [(item.iteration, number, item) for number, item in numbered if item.iteration is not None]
-        # The iteration that failed has no sample of its own.
-        ends = [first, last, *(iteration for iteration, _, _ in self._marked)]
-        self._first, self._last = min(ends), max(ends)
-
-    def plot(
-        self,
-        title: str,
-        lines: dict[str, _Points],
-        text: Callable[[float], str],
-        *,
-        from_zero: bool = False,
-        logarithmic: bool = False,
-    ) -> Plot | None:
-        values = [value for points in lines.values() for _, value in points if value is not None]
-        if not values:
-            return None
-        logarithmic = logarithmic and max(values) > 0
-        low, high = 0 if from_zero else min(values), max(values)
-        if logarithmic:
-            low = min(value for value in values if value > 0)
-        if low == high:
-            low, high = sorted((low, 2 * high or 2))
-
-        def y(value: float) -> float:
-            if logarithmic:
-                return _between(math.log(max(value, low)), math.log(low), math.log(high), BOTTOM, TOP)
-            return _between(value, low, high, BOTTOM, TOP)
-
-        middle = math.sqrt(low) * math.sqrt(high) if logarithmic else (low + high) / 2
-        iterations = dict.fromkeys(self._first + round((self._last - self._first) * part / 4) for part in range(5))
-        gaps = {round(self._x(at)) for points in lines.values() for at, value in points if value is None}
-        return Plot(
-            title,
-            "log scale" if logarithmic else _change([value for points in lines.values() for _, value in points], text),
-            [Series(name, self._path(points, y)) for name, points in lines.items()],
-            [(self._x(iteration), f"{iteration:,}") for iteration in iterations],
-            [(y(value), text(value)) for value in (low, middle, high)],
-            [(self._x(iteration), number, finding) for iteration, number, finding in self._marked],
-            sorted(gaps),
-        )
-
-    def _x(self, iteration: int) -> float:
-        return _between(iteration, self._first, self._last, LEFT, RIGHT)
-
-    def _path(self, points: _Points, y: Callable[[float], float]) -> str:
-        commands = []
-        drawing = False
-        for iteration, value in _thinned(points):
-            if value is not None:
-                at = f"{self._x(iteration)} {y(value)}"
-                # A line of no length shows as a dot, so that a lone value is seen.
-                commands.append(f"L{at}" if drawing else f"M{at}L{at}")
-            drawing = value is not None
-        return "".join(commands)
+def plot_data(plot: Plot) -> dict[str, Any]:
+    """A plot as uPlot takes it: one list of iterations, and for each curve a list of as many values."""
+    iterations = sorted({iteration for curve in plot.curves.values() for iteration in curve})
+    values = _values(plot)
+    return {
+        "id": plot.id,
+        "iterations": iterations,
+        "curves": [
+            {
+                "label": label,
+                "values": [curve.get(iteration) for iteration in iterations],
+                "nonfinite": [iteration for iteration, value in curve.items() if value is None],
+            }
+            for label, curve in plot.curves.items()
+        ],
+        "logarithmic": not plot.from_zero and 0 < _LOGARITHMIC_FROM * min(values) < max(values),
+        "fromZero": plot.from_zero,
+        "stepped": plot.stepped,
+    }
 
 
-def _between(value: float, low: float, high: float, start: float, end: float) -> float:
-    share = (value - low) / (high - low) if high > low else 0.5
-    return round(start + share * (end - start), 1)
+def marks(report: Report) -> list[Mark]:
+    """The iterations of the findings, and of the spikes."""
+    found = [
+        Mark(finding.iteration, str(index + 1), finding.severity, index)
+        for index, finding in enumerate(report.findings[:_MOST_MARKS])
+        if finding.iteration is not None
+    ]
+    spikes = sorted({jump.backward.iteration for jump in report.records[0].jumps})
+    return found + [Mark(iteration, "spike", "spike") for iteration in spikes]
 
 
-def _thinned(points: _Points) -> _Points:
-    """The lowest and the highest of each stretch, so that no spike is lost."""
-    size = math.ceil(2 * len(points) / _MOST_POINTS)
-    thinned: _Points = []
-    for start in range(0, len(points), size):
-        stretch = points[start : start + size]
-        known = [(value, iteration) for iteration, value in stretch if value is not None]
-        extremes = sorted({(iteration, value) for value, iteration in (min(known), max(known))}) if known else []
-        thinned += extremes or stretch[:1]
-    return thinned
+def steps_by_iteration(record: Record) -> dict[int, int]:
+    """The optimizer's steps so far, if the script takes clearly fewer of them than it has iterations."""
+    last = record.samples[-1] if record.samples else None
+    if last is None or not 0 < 1.5 * last.steps <= last.iteration:
+        return {}
+    return {sample.iteration: sample.steps for sample in record.samples}
 
 
-def _spread(norms: dict[str, _Points]) -> dict[str, _Points]:
-    """Of many modules, some that span the range: vanishing gradients matter as much as exploding ones."""
-    if len(norms) <= _MOST_SERIES:
-        return norms
-    ranked = sorted(norms, key=lambda name: -max(math.inf if value is None else value for _, value in norms[name]))
-    chosen = (ranked[round(position * (len(ranked) - 1) / (_MOST_SERIES - 1))] for position in range(_MOST_SERIES))
-    return {name: norms[name] for name in chosen}
+def iteration_note(record: Record) -> str:
+    if not steps_by_iteration(record):
+        return ""
+    last = record.samples[-1]
+    return (
+        f"An iteration here is one forward and backward pass. The optimizer took {counted(last.steps, 'step')}"
+        f" in {counted(last.iteration, 'iteration')}, so each loss is that of one micro-batch."
+    )
 
 
-def _change(values: list[float | None], text: Callable[[float], str]) -> str:
-    ends = ("✕" if value is None else text(value) for value in (values[0], values[-1]))
-    return " → ".join(dict.fromkeys(ends))
+def heat_map(record: Record) -> HeatMap | None:
+    """The gradient norm of every module that ever had one, in the order of the model."""
+    rows: dict[str, list[float | None]] = {}
+    if record.norm_samples:
+        iterations = [sample.iteration for sample in record.norm_samples]
+        for name, members in parameters_by_module(record).items():
+            rows[name] = [total_norm(sample.norms, members) for sample in record.norm_samples]
+    else:  # a record of format 1 has only the norms of groups of modules
+        iterations = [sample.iteration for sample in record.samples]
+        for column, sample in enumerate(record.samples):
+            for name, norm in sample.gradient_norms.items():
+                rows.setdefault(name, [None] * len(iterations))[column] = math.nan if norm is None else norm
+    cells = {printable(name): list(map(_cell, row)) for name, row in rows.items() if row.count(None) < len(row)}
+    return HeatMap(iterations, list(cells), list(cells.values())) if cells else None
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+def _cell(norm: float | None) -> float | str | None:
+    if norm is None:
+        return None
+    return float(f"{norm:.3g}") if math.isfinite(norm) else "nan"
+
+
+def _values(plot: Plot) -> list[float]:
+    return [value for curve in plot.curves.values() for value in curve.values() if value is not None]
+
+
+def _total(norms: dict[str, float | None]) -> float | None:
+    finite = [norm for norm in norms.values() if norm is not None]
+    return math.hypot(*finite) if len(finite) == len(norms) else None
+
+
+def _losses(record: Record) -> dict[str, Curve]:
+    """One curve for each line that calls backward."""
+    by_line: dict[StackId, Curve] = {}
+    for sample in record.samples:
+        for stack, loss in sample.losses.items():
+            by_line.setdefault(stack, {})[sample.iteration] = loss
+    if not by_line:
+        return {"loss": {sample.iteration: sample.loss for sample in record.samples}}
+    for jump in record.jumps:  # it holds the magnitude
+        curve = by_line.get(jump.backward.stack, {})
+        if jump.loss and all((value or 0) >= 0 for value in curve.values()):
+            curve.setdefault(jump.backward.iteration, jump.loss[1])
+    stacks = sorted(by_line, key=lambda stack: -len(by_line[stack]))[:_MOST_CURVES]
+    return dict(zip(_loss_labels(record, stacks), map(by_line.__getitem__, stacks), strict=True))
+
+
+def _loss_labels(record: Record, stacks: list[StackId]) -> list[str]:
+    """What stands before `.backward`. Equal labels get the outermost line of their call."""
+    sources, labels, places = Sources(record), [], []
+    for stack in stacks:
+        frames = record.stacks[stack].frames
+        receiver, found, _ = (sources.expression(frames[-1]) if frames else "").rpartition(".backward(")
+        labels.append(shorten(printable(receiver), _LONGEST_LABEL) if found else "loss")
+        places.append(sources.short_place(frames[0]) if frames else "")
+    counts = Counter(labels)
+    return _distinct(
+        [f"{label} {place}" if counts[label] > 1 else label for label, place in zip(labels, places, strict=True)]
+    )
+
+
+def _rates(record: Record) -> dict[str, Curve]:
+    """One curve for each parameter group, but for those that only repeat an earlier group of their optimizer."""
+    groups: list[GroupRate] = []
+    for rate in record.rates:
+        if not any(other.optimizer == rate.optimizer and other.points == rate.points for other in groups):
+            groups.append(rate)
+    counts = Counter(rate.optimizer for rate in groups)
+    labels, curves = [], []
+    for rate in groups[:_MOST_CURVES]:
+        optimizer = record.optimizers[rate.optimizer]
+        name = printable(optimizer.name or optimizer.kind)
+        labels.append(f"{name}, group {rate.group}" if counts[rate.optimizer] > 1 else name)
+        points = (*rate.points, rate.highest, rate.last)
+        curves.append({point.iteration: point.rate if math.isfinite(point.rate) else None for point in points})
+    return dict(zip(_distinct(labels), curves, strict=True))
+
+
+def _distinct(labels: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    numbered = []
+    for label in labels:
+        seen[label] += 1
+        numbered.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
+    return numbered

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 from gradscope.findings import Report
 from gradscope.quantities import bytes_text
 from gradscope.record.model import Record
+from gradscope.record.modules import saved_bytes_by_module
 from gradscope.record.parameters import Origin, is_template, last_norm, origins
 from gradscope.record.places import Span
-from gradscope.record.status import parameter_statuses
+from gradscope.record.status import ParameterStatus, parameter_statuses
 from gradscope.record.training import Parameter
+from gradscope.render.graphs.calls import Tally
 from gradscope.render.graphs.labels import saved_rows
 from gradscope.render.graphs.picture import BADGE_STYLES, Box
+from gradscope.render.module_table import STATES, ModuleRow, module_rows, number_text
 from gradscope.render.sources import Sources
 from gradscope.render.wording import printable, shape_text, some_of
 
@@ -29,13 +32,30 @@ class ParameterRow:
     trainable: bool
     gradient: bool
     norm: str
+    norm_value: float | None
     optimizers: str
-    moved: bool
+    moved: bool | None  # None when it is not known
     findings: list[int]  # their numbers
 
     @property
     def learns(self) -> bool:
-        return self.gradient and self.moved
+        return self.gradient and bool(self.moved)
+
+
+@dataclass(frozen=True)
+class ModuleTable:
+    rows: list[ModuleRow]
+    others: list[tuple[str, int]]  # modules with no parameter of their own, with the bytes that they save
+    saved_bytes: int
+    classes: dict[str, str]
+    states: tuple[str, ...] = STATES
+
+
+def module_table(report: Report) -> ModuleTable:
+    record, rows = report.records[0], module_rows(report)
+    saved, listed = saved_bytes_by_module(record), {row.name for row in rows}
+    others = [(name, size) for name, size in saved.most_common() if name not in listed]
+    return ModuleTable(rows, others, saved.total(), record.module_classes)
 
 
 def parameter_rows(report: Report) -> list[ParameterRow]:
@@ -54,9 +74,10 @@ def parameter_rows(report: Report) -> list[ParameterRow]:
             shape_text(parameter.shape),
             parameter.trainable,
             statuses[index].got_gradient,
-            _norm_text(last_norm(parameter)),
+            number_text(last_norm(parameter)),
+            last_norm(parameter),
             _optimizer_names(record, parameter),
-            parameter.moved,
+            _has_moved(statuses[index]),
             concerned.get(index, []),
         )
         for index, parameter in enumerate(record.parameters)
@@ -73,10 +94,10 @@ def _origin_text(record: Record, parameter: Parameter, origin: Origin | None, so
     return printable(f"created at {sources.short_place(span)}") if span else ""
 
 
-def _norm_text(norm: float | None) -> str:
-    if norm is None:
-        return ""
-    return "NaN or inf" if math.isnan(norm) else f"{norm:.3g}"
+def _has_moved(status: ParameterStatus) -> bool | None:
+    if status.facts.moved or status.never_moved or not status.expects_gradient:
+        return status.facts.moved
+    return None
 
 
 def _optimizer_names(record: Record, parameter: Parameter) -> str:
@@ -125,14 +146,23 @@ def box_data(box: Box, record: Record, record_index: int, lines: LineTable) -> d
         operations = list(dict.fromkeys(op for _, op in tally.operations))
         parameters = [record.parameters[index] for index in tally.parameters]
         names = [parameter.name for parameter in parameters]
+        if len(modules) == 1:  # a tied weight is recorded under the name of its other module
+            names += [f"{modules[0]}.{name.rpartition('.')[2]}" for name in names]
+        classes = list(dict.fromkeys(record.module_classes.get(module, "") for module in modules))
+        names += classes
+        blocks = prod(group.repeats for group in (*box.groups, box.closed) if group)
+        module = box.closed.module if box.closed else some_of(modules, 3)
+        if box.closed and blocks > 1:
+            module += f" and {blocks - 1:,} more like it"
         facts += [
             ("shape", box.shape),
             ("nodes", f"{tally.nodes:,}" if tally.nodes > 1 else ""),
             ("operations", some_of(operations, _MOST_ROWS_OF_A_BOX) if box.folded else ""),
-            ("module", box.closed.module if box.closed else some_of(modules, 3)),
+            ("module", module),
+            ("class", record.module_classes.get(box.closed.module, "") if box.closed else some_of(classes, 3)),
             ("parameters", _rows([f"{parameter.name} {shape_text(parameter.shape)}" for parameter in parameters])),
             ("saved tensors", _rows(saved_rows(tally)) or "none held"),
-            ("saved in all", bytes_text(tally.saved_bytes) if len(tally.saved) > 1 else ""),
+            ("saved in all", _saved_text(tally, blocks)),
         ]
     return {
         "title": box.title,
@@ -142,6 +172,13 @@ def box_data(box: Box, record: Record, record_index: int, lines: LineTable) -> d
         "words": " ".join([box.title, *box.lines, *modules, *operations, *names]).lower(),
         "opens": box.closed.module if box.closed else None,
     }
+
+
+def _saved_text(tally: Tally, blocks: int) -> str:
+    total = bytes_text(tally.saved_bytes)
+    if blocks > 1 and tally.saved_bytes:
+        return f"{total} in {blocks:,} blocks, {bytes_text(tally.saved_bytes / blocks)} in each"
+    return total if len(tally.saved) > 1 else ""
 
 
 def _rows(rows: list[str]) -> str:

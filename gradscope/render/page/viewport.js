@@ -1,15 +1,17 @@
-"use strict";
-
 /** Pans and zooms `canvas` inside `frame`. */
 class Viewport {
   static MARGIN = 12;
-  static LEAST_READABLE_SCALE = 0.6;
+  static READABLE_SCALE = 0.85;
+  static LEAST_READABLE_SCALE = 0.72;
+  static ZOOM_STEP = 1.3;
+  static KEY_STEP = 60;
   static DRAG_THRESHOLD = 4;
 
   constructor(frame, canvas) {
     Object.assign(this, { frame, canvas, x: 0, y: 0, scale: 1, dragged: false });
     frame.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     frame.addEventListener("pointerdown", (event) => this.startDrag(event));
+    frame.addEventListener("keydown", (event) => this.onKey(event));
     // The click that ends a drag chooses nothing.
     frame.addEventListener("click", (event) => this.dragged && event.stopImmediatePropagation(), true);
   }
@@ -30,10 +32,16 @@ class Viewport {
     const { clientWidth, clientHeight } = this.frame;
     const { offsetWidth, offsetHeight } = this.canvas;
     const room = 2 * Viewport.MARGIN;
-    const whole = Math.min(1, (clientWidth - room) / offsetWidth, (clientHeight - room) / offsetHeight);
+    const whole = Math.min(1, (clientWidth - room) / (offsetWidth || 1), (clientHeight - room) / (offsetHeight || 1));
     const scale = Math.max(leastScale, whole);
     const top = Math.max(Viewport.MARGIN, (clientHeight - offsetHeight * scale) / 2);
     this.moveTo((clientWidth - offsetWidth * scale) / 2, top, scale);
+  }
+
+  /** Fits the width rather than the height, since a tall picture shown whole cannot be read. */
+  fitReadably() {
+    const across = (this.frame.clientWidth - 2 * Viewport.MARGIN) / this.canvas.offsetWidth;
+    this.fit(Math.max(Viewport.LEAST_READABLE_SCALE, Math.min(Viewport.READABLE_SCALE, across)));
   }
 
   /** Centres `element`, unless it is in full view. */
@@ -45,6 +53,15 @@ class Viewport {
     const dx = across ? 0 : (outer.left + outer.right - inner.left - inner.right) / 2;
     const dy = down ? 0 : (outer.top + outer.bottom - inner.top - inner.bottom) / 2;
     this.moveTo(this.x + dx, this.y + dy);
+  }
+
+  onKey(event) {
+    const direction = { ArrowLeft: [1, 0], ArrowRight: [-1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[event.key];
+    const power = { "+": 1, "=": 1, "-": -1 }[event.key];
+    if (event.ctrlKey || event.metaKey || event.altKey || !(direction || power)) return;
+    event.preventDefault();
+    if (power) this.zoom(Viewport.ZOOM_STEP ** power);
+    else this.moveTo(this.x + direction[0] * Viewport.KEY_STEP, this.y + direction[1] * Viewport.KEY_STEP);
   }
 
   onWheel(event) {
