@@ -1,46 +1,12 @@
-"""report.html in a real browser."""
+"""The findings and the graph of report.html, in a real browser."""
 
-import shutil
+from dataclasses import replace
 
 import pytest
 
-from gradscope.render.folder import render_files
-
 from .builders import blocks_record, hostile_report, report_of, stale_report
 
-playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-expect = playwright.expect
-
-
-@pytest.fixture(scope="module")
-def browser():
-    executable = shutil.which("chromium") or shutil.which("chromium-browser")
-    if executable is None:
-        pytest.skip("there is no chromium on the PATH")
-    with playwright.sync_playwright() as driver:
-        chromium = driver.chromium.launch(executable_path=executable)
-        yield chromium
-        chromium.close()
-
-
-@pytest.fixture
-def open_page(browser, tmp_path):
-    """Opens a report, and fails the test if the page logs an error or asks for anything but itself."""
-    page = browser.new_page(viewport={"width": 1400, "height": 900})
-    path = tmp_path / "report.html"
-    problems = []
-    page.on("pageerror", problems.append)
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("request", lambda request: request.url != path.as_uri() and problems.append(request.url))
-
-    def open_report(report):
-        path.write_bytes(render_files(report).files["report.html"])
-        page.goto(path.as_uri())
-        return page
-
-    yield open_report
-    page.close()
-    assert problems == []
+expect = pytest.importorskip("playwright.sync_api", reason="playwright is not installed").expect
 
 
 def test_a_node_shows_its_facts_and_a_line_lights_its_nodes(open_page):
@@ -91,25 +57,21 @@ def test_a_module_closes_and_opens(open_page):
     expect(nodes).to_have_count(4)
 
 
-def test_the_rest_of_the_page(open_page):
+def test_the_table_of_parameters_and_the_theme(open_page):
     page = open_page(stale_report())
-    page.select_option("#view", label="Last iteration")
-    expect(page.locator("#canvas")).to_contain_text("Iteration 2")
-    page.click("#plots .marker circle >> nth=0")
-    expect(page.locator("#canvas .failing")).to_be_visible()
-    expect(page.locator("#plots figure")).to_have_count(4)
     expect(page.locator("#parameters tr:has-text('model.head.weight') .no")).to_have_count(3)
     expect(page.locator("#parameters tr:has-text('model.lstm.weight') .yes")).to_have_count(3)
 
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.click("#theme")
+    page.reload()
     expect(page.locator("body")).not_to_have_css("background-color", light)
 
 
 def test_users_text_stays_text(open_page):
     page = open_page(hostile_report())
     page.click("#canvas .failing")
-    for part in (".finding h2", ".finding pre", "#details", "#source", "#plots", "#parameters", "header"):
+    for part in (".finding h2", ".finding pre", "#details", "#source", "#heat", "#modules", "#parameters", "header"):
         expect(page.locator(part)).to_contain_text("</script><img src=x>")
     expect(page.locator("img")).to_have_count(0)
 
@@ -124,3 +86,107 @@ def test_every_finding_is_in_sight_on_a_small_screen(open_page):
     entry.click()
     expect(page.locator("#finding-4.shown h2")).to_be_in_viewport(ratio=1)
     expect(page.locator("header")).to_be_in_viewport(ratio=1)
+
+
+def three_findings():
+    """The second has no graph, and the third has one of its own and a row in the tables."""
+    report = stale_report()
+    first = report.findings[0]
+    second = replace(first, code="not-optimized", excerpt=None)
+    return report_of(report.records[0], first, second, replace(first, code="graph-cut", parameters=(1,)))
+
+
+def assert_chosen(page, number, heading):
+    assert page.url.endswith(f"#finding-{number}")
+    expect(page.locator(".finding.shown")).to_have_id(f"finding-{number}")
+    expect(page.locator("#view")).to_have_value(str(number - 1))
+    expect(page.locator("#viewport")).to_contain_text(heading, use_inner_text=heading == "no graph")
+
+
+def test_the_finding_its_graph_and_the_address_agree(open_page, width):
+    page = open_page(three_findings(), width, "#finding-3")
+    assert_chosen(page, 3, "graph-cut:")
+    page.click(".index a >> nth=1")
+    assert_chosen(page, 2, "no graph")
+    expect(page.locator("#canvas .node")).to_have_count(0)
+    page.click("#modules a")
+    assert_chosen(page, 3, "graph-cut:")
+    expect(page.locator("#finding-3 h2")).to_be_in_viewport()
+    page.select_option("#view", index=0)
+    assert_chosen(page, 1, "stale-graph:")
+    page.go_back()
+    assert_chosen(page, 3, "graph-cut:")
+    page.click("#finding-1 h2")
+    page.click("header >> text=Plots")
+    assert_chosen(page, 1, "stale-graph:")
+    page.click("#marks a >> nth=2")
+    assert_chosen(page, 3, "graph-cut:")
+
+    page.select_option("#view", label="Last iteration")
+    page.reload()
+    expect(page.locator("#canvas")).to_contain_text("Iteration 2")
+    expect(page.locator(".finding.shown")).to_have_count(0)
+
+
+def test_the_keyboard_reaches_findings_boxes_and_frames(open_page, width):
+    page = open_page(three_findings(), width)
+    page.press(".index a >> nth=2", "Enter")
+    page.keyboard.press("Tab")
+    expect(page.locator("#finding-3 .excerpt").first).to_be_focused()
+
+    page = open_page(report_of(blocks_record(6)), width)
+    page.press("#fit", "Tab")
+    before = page.locator("#canvas").bounding_box()
+    page.keyboard.press("ArrowDown")
+    assert page.locator("#canvas").bounding_box()["y"] < before["y"]
+    page.keyboard.press("Tab")
+    expect(page.locator("#canvas .closable").first).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#canvas .node")).to_have_count(2)
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator("#details")).to_contain_text("Open this module")
+    page.keyboard.press("Enter")
+    expect(page.locator("#canvas .node")).to_have_count(4)
+
+
+def test_the_controls_and_the_details_are_on_the_screen(open_page, width):
+    page = open_page(stale_report(), width)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.locator(".explorer").scroll_into_view_if_needed()
+    for control in ("#zoom-out", "#zoom-in", "#fit"):
+        expect(page.locator(control)).to_be_in_viewport(ratio=1)
+    page.click("#canvas .failing")
+    expect(page.locator("#details pre:has-text('self.lstm')")).to_be_in_viewport(ratio=1)
+
+
+def test_a_click_keeps_the_search_and_the_details(open_page):
+    page = open_page(stale_report())
+    page.fill("#search", "head")
+    page.click("#canvas .failing")
+    expect(page.locator("#search")).to_have_value("head")
+    for line in ("#details pre >> nth=0", "#details pre >> nth=1", "#source pre:has-text('self.lstm')"):
+        page.click(line)
+        expect(page.locator("#details")).to_be_visible()
+        expect(page.locator("#canvas .failing.lit.chosen")).to_have_count(1)
+    page.keyboard.press("Escape")
+    expect(page.locator(".lit, .chosen")).to_have_count(0)
+
+
+def test_a_wider_font_stays_inside_its_boxes(open_page):
+    page = open_page(stale_report())
+    page.add_style_tag(content="#canvas text { letter-spacing: 2px }")
+    page.select_option("#view", label="Last iteration")
+    overhangs = page.locator("#canvas .node").evaluate_all(
+        """nodes => nodes.flatMap(node => [...node.querySelectorAll("text")].map(text =>
+            text.getBoundingClientRect().right - node.querySelector("path, polygon").getBoundingClientRect().right))"""
+    )
+    assert max(overhangs) <= 1
+
+
+def test_a_folded_module_says_whose_bytes_it_counts(open_page):
+    page = open_page(report_of(blocks_record(6)))
+    page.click("#canvas .closable text:has-text('layers.0 to layers.5')")
+    page.click("#canvas .folded")
+    expect(page.locator("#details")).to_contain_text("and 5 more like it")
+    expect(page.locator("#details")).to_contain_text("2.25 KiB in 6 blocks, 384 B in each")

@@ -3,10 +3,11 @@
 const HEAT_RAMP = [[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]]; // viridis
 
 class HeatMap {
-  static TALLEST_ROW = 18;
+  static TALLEST_ROW = 32;
   static LOWEST_ROW = 3;
   static HEIGHT = 440; // unless there are too many modules for it
   static LABEL_HEIGHT = 14;
+  static LETTER_WIDTH = 6.7;
 
   constructor({ iterations, names, rows }) {
     Object.assign(this, { iterations, names, rows, row: 0, column: iterations.length - 1 });
@@ -45,6 +46,8 @@ class HeatMap {
   }
 
   label() {
+    const longest = this.names.reduce((most, name) => Math.max(most, name.length), 0);
+    byId("heat").style.setProperty("--names", `${(longest + 1) * HeatMap.LETTER_WIDTH}px`);
     const every = Math.ceil(HeatMap.LABEL_HEIGHT / this.rowHeight);
     this.names.forEach((name, row) => {
       if (row % every) return;

@@ -4,7 +4,7 @@ const CURVE_COLOURS = ["blue", "amber", "green", "purple", "teal", "red", "muted
 const CURVE_DASHES = [[], [7, 3], [2, 3], [9, 3, 2, 3]];
 const MARK_COLOURS = { error: "red", warning: "amber", note: "teal", spike: "purple" };
 const WHOLE_STEPS = [...Array(10).keys()].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
-const PLOT_HEIGHT = 160;
+const PLOT_HEIGHT = 132;
 
 class CurvePlot {
   constructor(plot) {
@@ -25,7 +25,7 @@ class CurvePlot {
     const { plot } = this;
     const axis = { stroke: () => colour("muted"), grid: { stroke: () => colour("line"), width: 1 }, ticks: { show: false }, font: "11px system-ui, sans-serif" };
     const across = { ...axis, size: 24, incrs: WHOLE_STEPS, values: (_, ticks) => ticks.map((tick) => numberText(tick)) };
-    const up = { ...axis, size: 56, space: 24, values: (_, ticks) => ticks.map((tick) => this.tickText(tick)) };
+    const up = { ...axis, size: 56, space: 20, values: (_, ticks) => ticks.map((tick) => this.tickText(tick)) };
     if (plot.logarithmic) up.incrs = WHOLE_STEPS;
     const shown = [...plot.iterations, ...data.marks.map((mark) => mark.iteration)];
     const [first, last] = [Math.min(...shown), Math.max(...shown)];

@@ -119,7 +119,8 @@ def iteration_note(record: Record) -> str:
     last = record.samples[-1]
     return (
         f"An iteration here is one forward and backward pass. The optimizer took {counted(last.steps, 'step')}"
-        f" in {counted(last.iteration, 'iteration')}, so each loss is that of one micro-batch."
+        f" in {counted(last.iteration, 'iteration')}, so each loss is that of one micro-batch, and each"
+        " gradient norm that of the sum so far."
     )
 
 

@@ -35,7 +35,7 @@ class Viewport {
     const whole = Math.min(1, (clientWidth - room) / (offsetWidth || 1), (clientHeight - room) / (offsetHeight || 1));
     const scale = Math.max(leastScale, whole);
     const top = Math.max(Viewport.MARGIN, (clientHeight - offsetHeight * scale) / 2);
-    this.moveTo((clientWidth - offsetWidth * scale) / 2, top, scale);
+    this.moveTo(Math.max(0, (clientWidth - offsetWidth * scale) / 2), top, scale);
   }
 
   /** Fits the width rather than the height, since a tall picture shown whole cannot be read. */
@@ -44,7 +44,7 @@ class Viewport {
     this.fit(Math.max(Viewport.LEAST_READABLE_SCALE, Math.min(Viewport.READABLE_SCALE, across)));
   }
 
-  /** Centres `element`, unless it is in full view. */
+  /** Centres `element`, unless it is in full view, as far as the picture's edges allow. */
   reveal(element) {
     const outer = this.frame.getBoundingClientRect();
     const inner = element.getBoundingClientRect();
@@ -52,7 +52,9 @@ class Viewport {
     const down = inner.top >= outer.top && inner.bottom <= outer.bottom;
     const dx = across ? 0 : (outer.left + outer.right - inner.left - inner.right) / 2;
     const dy = down ? 0 : (outer.top + outer.bottom - inner.top - inner.bottom) / 2;
-    this.moveTo(this.x + dx, this.y + dy);
+    const { width, height } = this.canvas.getBoundingClientRect();
+    const bounded = (start, spare) => (spare > 0 ? spare / 2 : Math.max(spare, Math.min(0, start)));
+    this.moveTo(dx ? bounded(this.x + dx, outer.width - width) : this.x, dy ? bounded(this.y + dy, outer.height - height) : this.y);
   }
 
   onKey(event) {
