@@ -80,3 +80,17 @@ def test_a_norm_does_not_overflow_in_half_precision():
         (weight * 30_000).sum().backward()
     """).record
     assert record.parameters[0].last_norm == pytest.approx(300_000, rel=1e-3)
+
+
+def test_an_adapter_is_named_like_the_model_that_it_was_added_to():
+    record = run("""
+        model = nn.Sequential(mlp())
+        model(x)
+        def adapt(base):
+            base[0].append(nn.Linear(1, 1))
+            return nn.Sequential(base)
+        wrapped = adapt(model)
+        sgd(wrapped); wrapped(x).sum().backward()
+    """).record
+    assert record.module_classes["model.0.3"] == "Linear"
+    assert [(one.name, one.other_name) for one in record.parameters][-1] == ("model.0.3.bias", "wrapped.0.0.3.bias")

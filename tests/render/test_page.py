@@ -27,6 +27,7 @@ def test_search_pan_and_zoom(open_page):
     page.fill("#search", "mseloss")
     expect(page.locator("#canvas .node.lit")).to_have_count(1)
 
+    page.click("#fit")
     node = page.locator("#canvas .root")
     start = node.bounding_box()
     page.mouse.move(start["x"] + 20, start["y"] + 20)
