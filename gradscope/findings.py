@@ -17,6 +17,7 @@ CODES = (
     "graph-growth", "not-optimized", "grad-lifecycle", "grad-aliasing", "autograd-error",
     "loss-broadcast", "double-activation", "module-mode",
     "missing-detach",
+    "out-of-memory",
 )  # fmt: skip
 
 Severity = Literal["error", "warning", "note"]

@@ -10,6 +10,9 @@ from typing import Protocol
 class FailureKind(enum.Enum):
     """Each value is the pattern of its message. The first that matches counts."""
 
+    OUT_OF_MEMORY = (
+        r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|out of memory|std::bad_alloc|_STATUS_ALLOC_FAILED"
+    )
     GRAPH_FREED = r"through the graph a second time"
     SAVED_TENSOR_MODIFIED = r"modified by an inplace operation: .*?is at version (?P<detail>\d+)"
     NAN_IN_BACKWARD = r"returned nan values"
@@ -53,6 +56,29 @@ def detail(failure: HasMessage | str) -> str:
 def view_was_written_earlier(failure: HasMessage) -> bool:
     """Whether torch complains of an earlier write to a view or its base, and not of the failing call's own."""
     return "has been modified" in failure.message
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and classify(str(error)) is FailureKind.OUT_OF_MEMORY
+
+
+def requested_bytes(message: str) -> int | None:
+    """The size of the allocation that failed, from torch's message or NumPy's."""
+    match = re.search(r"to allocate (\d+\.?\d*) ?(?:bytes|([KMGTPE])i?B)", message)
+    if match is None:
+        return None
+    power = " KMGTPE".index(match[2] or " ")
+    return round(float(match[1]) * (1 << 10 * power))
+
+
+def failed_device(message: str) -> str:
+    """The device on which an allocation failed, if the message tells."""
+    if "DefaultCPUAllocator" in message or "bad_alloc" in message:
+        return "cpu"
+    match = re.search(r"(?:CUDA|HIP) out of memory.*?GPU (\d+)", message, re.DOTALL)
+    return f"cuda:{match[1]}" if match else ""
 
 
 def _match(failure: HasMessage | str) -> tuple[FailureKind, re.Match[str]]:

@@ -42,6 +42,7 @@ from gradscope.capture.collectors.rates import LearningRates
 from gradscope.capture.collectors.replicas import Replicas
 from gradscope.capture.collectors.reuses import Reuses
 from gradscope.capture.collectors.series import Series
+from gradscope.capture.collectors.shortages import Shortages
 from gradscope.capture.collectors.step_effects import StepEffects
 from gradscope.capture.collectors.switches import Switches
 from gradscope.capture.collectors.train_mode import TrainMode
@@ -58,6 +59,7 @@ from gradscope.capture.hooks.accessors import Accessors
 from gradscope.capture.hooks.compiler import Compiler
 from gradscope.capture.hooks.dataflow import Dataflow
 from gradscope.capture.hooks.engine import Engine
+from gradscope.capture.hooks.metering import MeteredObserver, Metering
 from gradscope.capture.hooks.mode_stack import ModeStack
 from gradscope.capture.hooks.module_modes import ModuleModeHooks
 from gradscope.capture.hooks.observer import Observer
@@ -71,6 +73,7 @@ from gradscope.capture.leaves.naming import Naming
 from gradscope.capture.leaves.registry import Leaves
 from gradscope.capture.leaves.values import Values
 from gradscope.capture.loop import Loop
+from gradscope.capture.memory.meter import Meter
 from gradscope.capture.options import TraceOptions
 from gradscope.capture.stacks.sites import CallSites
 from gradscope.capture.stacks.usercode import UserCode
@@ -127,7 +130,10 @@ class Tracer:
         finiteness = Finiteness(context, clock, walker, summaries, scanner, Blockages(context, cuts))
         functions = Functions(user)
         log = FailureLog(context, clock, archive)
-        failures = Failures(context, user, sites, leaves, snapshots, log, describer, overwrites, functions, finiteness)
+        shortages = Shortages(context, user, variables, stamps)
+        failures = Failures(
+            context, user, sites, leaves, snapshots, log, describer, overwrites, functions, finiteness, shortages
+        )
         holders = Holders(context, clock, variables, snapshots, archive)
         growth = Growth(clock, sites, holders)
         crossings = Crossings(context, stamps, variables)
@@ -161,6 +167,10 @@ class Tracer:
         ]
         if options.loss_log:
             listeners.append(LossLog(options.loss_log))
+        meter = None
+        if options.study == "memory":
+            meter = Meter(context, clock, user, variables, sites, leaves, naming)
+            listeners += [meter, meter.outcome]
         watches.add(listeners)
         collectors = Collectors(context, listeners)
         loop = Loop(context, clock, collectors, on_iteration)
@@ -172,7 +182,8 @@ class Tracer:
         accessors = Accessors(
             context, clock, sites, values, leaves, naming, cuts, gradients, movement, failures, dataflow
         )
-        mode_stack = ModeStack(context, Observer(context, clock, sites, failures, loop, dataflow, accessors, watches))
+        observed = context, clock, sites, failures, loop, dataflow, accessors, watches
+        mode_stack = ModeStack(context, MeteredObserver(meter, *observed) if meter else Observer(*observed))
         stamper = Stamper(context, clock, sites, loop, mode_stack)
         engine = Engine(
             context, clock, sites, stamps, values, naming, walker, cuts, gradients,
@@ -189,9 +200,11 @@ class Tracer:
             engine,
             optimizers,
             TrainingTools(context, clock, sites, values, replicas, optimizers.id_of),
-            Compiler(context, user, sites, mode_stack),
+            Compiler(context, user, sites, mode_stack, meter.before_compiled_call if meter else None),
             mode_stack,
         ]
+        if meter:
+            self._hooks.append(Metering(context, meter))
 
         self._patches = Patches(gaps)
         self._context, self._clock, self._user, self._sites = context, clock, user, sites

@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 from gradscope import __version__
 from gradscope.cli.explain import explain
 from gradscope.cli.fix import fix
+from gradscope.cli.memory import memory
 from gradscope.cli.saved import graph, report, why
 from gradscope.cli.trace import trace
 from gradscope.errors import GradscopeError
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_interspersed_args": False})(trace)
 app.command(context_settings={"allow_interspersed_args": False})(fix)
+app.command(context_settings={"allow_interspersed_args": False})(memory)
 app.command()(report)
 app.command()(graph)
 app.command()(why)

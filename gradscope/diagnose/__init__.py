@@ -12,6 +12,7 @@ from msgspec import structs
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.judge import Described, Judge
 from gradscope.diagnose.registry import CRASH_RULES, SILENT_RULES
+from gradscope.diagnose.rules.out_of_memory import blame_leaks
 from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
 from gradscope.findings import SEVERITIES, Dismissal, Finding, Report
 from gradscope.process.tracebacks import print_if_debugging
@@ -45,6 +46,7 @@ class _Diagnosis:
                 *(crash for crash in crashes if not crash.finding.fatal),
             ]
         )
+        findings = blame_leaks(findings, self._evidences)
         dismissed = [verdict for verdict in verdicts if verdict.dismissed] + symptoms
         for index, error in self._rule_errors.items():
             record = self._records[index]

@@ -113,6 +113,8 @@ class Judge:
             root = other.finding
             if root.fatal and not _crashes_all(root, verdict, others):
                 continue
+            if root.code == "out-of-memory":  # it is never a cause
+                continue
             if root.fatal and root.cause and self._place(root) == self._place(finding):
                 return root
             if root.severity == "note":

@@ -31,6 +31,7 @@ from gradscope.diagnose.rules import (
     no_grad_fn,
     nonfinite,
     not_optimized,
+    out_of_memory,
     stale_graph,
     unused_input,
     unused_parameter,
@@ -41,6 +42,7 @@ from gradscope.record.facts import Failure
 
 # The first rule that recognises an exception explains it.
 CRASH_RULES: tuple[Callable[[Evidence, Failure], Finding | None], ...] = (
+    out_of_memory.explain,
     double_backward.explain,
     stale_graph.explain,
     checkpoint.explain,

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from gradscope.record.graph import Backward, CutId, ParameterId, Shape
+from gradscope.record.memory import Shortage
 from gradscope.record.places import Span, StackId
 
 CutKind = Literal[
@@ -264,3 +265,4 @@ class Failure(Struct, omit_defaults=True):
     function: FunctionFacts | None = None
     raised_at: StackId | None = None  # when that is user code that backward called
     parameters: tuple[ParameterId, ...] = ()  # those that DistributedDataParallel looks after
+    shortage: Shortage | None = None  # if an allocation failed

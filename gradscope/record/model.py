@@ -9,6 +9,7 @@ from gradscope.record.flow import Flow, Jump, NormSample, UpdateSizes
 from gradscope.record.gaps import Gap, GapKind
 from gradscope.record.graph import Backward, Graph
 from gradscope.record.loss_inputs import Activation, Broadcast
+from gradscope.record.memory import MemoryProfile
 from gradscope.record.modes import ActiveDropout, EvalModeTraining, TrainModePass
 from gradscope.record.places import Stack
 from gradscope.record.rates import GroupRate, Scheduler
@@ -81,6 +82,7 @@ class Record(Struct):
     segments: list[facts.Segment] = []
     compiled: list[facts.CompiledOp] = []
     failures: list[facts.Failure] = []
+    memory: MemoryProfile | None = None  # only in a trial of `gradscope memory`
 
     has_loss_inputs: bool = False  # shapes and activations were followed
     broadcasts: list[Broadcast] = []

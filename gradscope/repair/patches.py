@@ -6,12 +6,13 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from gradscope.findings import Finding
+from gradscope.record.model import Record
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import Candidate, Decorate, Edit, Replace, inserted_before
 from gradscope.repair.rewrite import UnfitError, rewritten
 from gradscope.repair.rules import candidates
 from gradscope.repair.workspace import Workspace, is_own
-from gradscope.source.files import FUNCTIONS
+from gradscope.source.files import FUNCTIONS, Source
 from gradscope.source.syntax import binds_globally, has_docstring
 from gradscope.trial.result import Overlay, Trial
 
@@ -21,7 +22,7 @@ _COPYING = "torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach(
 def patches_for(context: RepairContext, trial: Trial, workspace: Workspace) -> Iterator[tuple[Candidate, Overlay]]:
     seen = [trial.overlay]
     for candidate in candidates(context):
-        overlay = _edited(context, candidate.edits, trial, workspace)
+        overlay = edited(context.record, context.source, candidate.edits, trial.overlay, workspace)
         if overlay is not None and overlay not in seen:
             seen.append(overlay)
             yield candidate, overlay
@@ -41,22 +42,25 @@ def keeping_writes(finding: Finding, trial: Trial, workspace: Workspace) -> Over
     ]
     for covered in (rest, rest[:1]):
         edits = [Replace(statement, f"with {_COPYING}:\n    $0", (statement,)) for statement in covered]
-        if (overlay := _edited(context, edits, trial, workspace)) is not None:
+        if (overlay := edited(context.record, context.source, edits, trial.overlay, workspace)) is not None:
             return overlay
     return None
 
 
-def _edited(context: RepairContext, edits: Sequence[Edit], trial: Trial, workspace: Workspace) -> Overlay | None:
+def edited(
+    record: Record, source: Source, edits: Sequence[Edit], earlier: Overlay, workspace: Workspace
+) -> Overlay | None:
+    """The `earlier` patches with these edits on top; None if they cannot be made."""
     by_file: dict[str, list[Edit]] = {}
     for edit in edits:
-        by_file.setdefault(context.source.file_of(edit.node), []).append(edit)
+        by_file.setdefault(source.file_of(edit.node), []).append(edit)
     if not all(map(is_own, by_file)):
         return None
-    overlay = dict(trial.overlay)
+    overlay = dict(earlier)
     try:
         for file, own in by_file.items():
-            content = workspace.content(file, trial.overlay, context.record.sources[file])
-            overlay[file] = rewritten(content, [*own, *_missing_import(context.source.tree(file), own)])
+            content = workspace.content(file, earlier, record.sources[file])
+            overlay[file] = rewritten(content, [*own, *_missing_import(source.tree(file), own)])
     except UnfitError:
         return None
     return overlay
@@ -68,7 +72,7 @@ def _missing_import(module: ast.Module, edits: list[Edit]) -> list[Edit]:
         for edit in edits
         if isinstance(edit, (Replace, Decorate))
     ]
-    if not any("torch." in text for text in written) or binds_globally(module, "torch"):
+    if not any("torch." in text.replace("from torch.", "") for text in written) or binds_globally(module, "torch"):
         return []
     body = module.body[has_docstring(module) :]
     first = next(

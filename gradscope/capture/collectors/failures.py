@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Sequence
 from types import FrameType, TracebackType
@@ -18,13 +19,14 @@ from gradscope.capture.collectors.finiteness import Finiteness
 from gradscope.capture.collectors.functions import Functions
 from gradscope.capture.collectors.overwrites import Overwrites
 from gradscope.capture.collectors.protocol import Collector
+from gradscope.capture.collectors.shortages import Shortages
 from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import Stamp, stamp_of
 from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.graphs.snapshots import Snapshots
 from gradscope.capture.leaves.registry import Leaves
 from gradscope.capture.stacks.sites import CallSite, CallSites
-from gradscope.capture.stacks.usercode import UserCode
+from gradscope.capture.stacks.usercode import UserCode, frames_from
 from gradscope.capture.stacks.variables import variables_of
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.arguments import tensors_in
@@ -34,7 +36,8 @@ from gradscope.capture.torchapi.walk import walk
 from gradscope.process.tracebacks import entries_of
 from gradscope.record.facts import Failure, TensorFacts
 from gradscope.record.graph import Backward
-from gradscope.torch_errors import FailureKind, classify
+from gradscope.record.memory import Shortage
+from gradscope.torch_errors import FailureKind, classify, is_out_of_memory
 
 MOST_OPERANDS = 16
 NODES_OF_ONE_CALL = 8
@@ -53,6 +56,7 @@ class Failures(Collector):
         overwrites: Overwrites,
         functions: Functions,
         finiteness: Finiteness,
+        shortages: Shortages,
     ) -> None:
         self._context = context
         self._user = user
@@ -64,9 +68,13 @@ class Failures(Collector):
         self._overwrites = overwrites
         self._functions = functions
         self._finiteness = finiteness
+        self._shortages = shortages
         self._missing_gradient: tuple[CallSite, weakref.ref[Tensor]] | None = None
 
     def in_operation(self, error: Exception, op: str, site: CallSite, operands: Sequence[Tensor], writes: bool) -> None:
+        if is_out_of_memory(error):
+            self._out_of_memory(error, site.id, op, frames_from(sys._getframe(1))[::-1], operands)
+            return
         with suspended():
             concerns_autograd = op.startswith("requires") or op in ("register_hook", "retain_grad")
             concerns_autograd |= any(tensor.requires_grad or tensor.is_inference() for tensor in operands)
@@ -75,6 +83,14 @@ class Failures(Collector):
                 failure.operands = tuple(self._describer.describe(operands[:MOST_OPERANDS]))
 
     def backward_failed(self, call: BackwardCall, error: Exception) -> None:
+        if is_out_of_memory(error):
+            shortage = self._out_of_memory(
+                error, call.site.id, call.facts.kind, frames_from(sys._getframe(1))[::-1], call.outputs
+            )
+            index = self._failing_node(call) if Stamp.shown else None
+            if shortage and index is not None and (stamp := stamp_of(call.nodes[index])):
+                shortage.node = call.nodes[index].name(), stamp.site.id
+            return
         failure = self._log.open(error, call.site.id, call.facts.kind)
         if failure is None:
             return
@@ -133,6 +149,9 @@ class Failures(Collector):
         entries = entries_of(error)
         if not entries:
             return
+        if is_out_of_memory(error):
+            self._out_of_memory(error, self._stack(entries), "", [entry.tb_frame for entry in entries], ())
+            return
         self.before_engine(error, entries, None)
         frame = entries[-1].tb_frame
         home = str(frame.f_globals.get("__name__"))
@@ -160,6 +179,16 @@ class Failures(Collector):
             if isinstance(wrapper := local.get("self"), DistributedDataParallel):
                 trained = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
                 failure.parameters = tuple(self._leaves.of(parameter).id for parameter in trained)
+
+    def _out_of_memory(
+        self, error: Exception, stack: int, op: str, frames: list[FrameType], given: Sequence[Any]
+    ) -> Shortage | None:
+        failure = self._log.open(error, stack, op)
+        if failure is None:
+            return None
+        with suspended():
+            failure.shortage = self._shortages.measure(error, frames, given)
+        return failure.shortage
 
     def _tensor_without_gradient(self, entries: list[TracebackType]) -> Tensor | None:
         """The tensor whose `.grad` was None in the statement that failed."""

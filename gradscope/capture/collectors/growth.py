@@ -20,6 +20,9 @@ PASSES_TO_SEARCH = 4
 MOST_NODES_TO_SEARCH_AGAIN = 64
 LONGEST_SERIES = 16
 
+Saving = dict[CallSite, int]
+"""The nodes of each line that backward has not freed."""
+
 
 @dataclass
 class _Trend:
@@ -38,7 +41,7 @@ class Growth(Collector):
         self._active = sites.active
         self._holders = holders
         self._trends: dict[CallSite, _Trend] = {}
-        self.at_iteration_end = (0, 0)  # the live nodes, and about how many bytes they hold
+        self.at_iteration_end: tuple[int, Saving] = 0, {}  # as from `live`
 
     def check(self, site: CallSite) -> None:
         """Look at a line as it makes nodes, for loops that have no backward call to end an iteration."""
@@ -54,14 +57,15 @@ class Growth(Collector):
                 self._search(across_iterations=False)
 
     def iteration_ended(self, iteration: int) -> None:
-        nodes = size = 0
+        nodes = 0
+        saving: Saving = {}
         is_search_due = False
         for site in list(self._active):
             trend = self._trends.get(site) or self._trend(site)
-            with_saved = site.nodes_with_saved()
-            live, made = with_saved + site.freed_nodes(), site.made - trend.made
+            live, made = site.live_nodes(), site.made - trend.made
             nodes += live
-            size += with_saved * site.bytes_per_node
+            if live and (with_saved := site.nodes_with_saved()):
+                saving[site] = with_saved
             if live > trend.live:
                 is_search_due |= self._note_rise(site, trend, live, made)
             elif live < trend.live:
@@ -75,15 +79,15 @@ class Growth(Collector):
             if trend.facts and trend.facts.rising:
                 _extend_series(trend.facts.series, iteration, live)
             trend.live, trend.made = live, site.made
-        self.at_iteration_end = nodes, size
+        self.at_iteration_end = nodes, saving
         if is_search_due:
             self._search(across_iterations=True)
 
-    def live(self) -> tuple[int, int]:
-        """The nodes that are alive now, and about how many bytes they hold."""
+    def live(self) -> tuple[int, Saving]:
+        """How many nodes are alive now, and which of them still have their saved tensors."""
         sites = list(self._active)
         nodes = sum(site.live_nodes() for site in sites)
-        return nodes, sum(site.nodes_with_saved() * site.bytes_per_node for site in sites)
+        return nodes, {site: count for site in sites if (count := site.nodes_with_saved())}
 
     def snapshot(self, record: Record) -> None:
         record.live_nodes = []

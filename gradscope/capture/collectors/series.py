@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 
-from gradscope.capture.collectors.growth import Growth
+from msgspec.structs import replace
+
+from gradscope.capture.collectors.growth import Growth, Saving
 from gradscope.capture.collectors.protocol import Collector, OptimizerStep
 from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.leaves.state import Leaf
@@ -23,6 +25,7 @@ class Series(Collector):
     def __init__(self, growth: Growth) -> None:
         self._growth = growth
         self._samples: list[Sample] = []
+        self._unmeasured: dict[int, Saving] = {}  # by iteration, the nodes whose saved tensors had no known size yet
         self._stride = 1
         self._norm_samples: list[NormSample] = []
         self._norm_stride = 1
@@ -55,6 +58,7 @@ class Series(Collector):
             self._samples.append(self._sample(iteration, *self._growth.at_iteration_end))
             if len(self._samples) > MOST_SAMPLES:
                 self._samples, self._stride = self._samples[::2], self._stride * 2
+                self._unmeasured = {sample.iteration: self._unmeasured[sample.iteration] for sample in self._samples}
         if (iteration - 1) % self._norm_stride == 0:
             self._norm_samples.append(self._norm_sample(iteration))
             if len(self._norm_samples) > MOST_NORM_SAMPLES:
@@ -68,7 +72,8 @@ class Series(Collector):
     def snapshot(self, record: Record) -> None:
         if not record.iterations:
             return
-        record.samples, record.norm_samples = self._samples.copy(), self._norm_samples.copy()
+        record.samples = list(map(self._with_late_sizes, self._samples))
+        record.norm_samples = self._norm_samples.copy()
         if self._norms:
             record.norm_samples.append(self._norm_sample(record.iterations))
         if self._samples and self._samples[-1].iteration == record.iterations:
@@ -76,7 +81,13 @@ class Series(Collector):
         if self._norms or self._loss is not None or not self._samples:
             record.samples.append(self._sample(record.iterations, *self._growth.live()))
 
-    def _sample(self, iteration: int, live_nodes: int, held_bytes: int) -> Sample:
+    def _with_late_sizes(self, sample: Sample) -> Sample:
+        """A leak's graphs are first measured when it is suspected, several iterations after it began."""
+        return replace(sample, held_bytes=sample.held_bytes + _saved_bytes(self._unmeasured[sample.iteration]))
+
+    def _sample(self, iteration: int, live_nodes: int, saving: Saving) -> Sample:
+        held_bytes = _saved_bytes(saving)
+        self._unmeasured[iteration] = {site: count for site, count in saving.items() if not site.bytes_per_node}
         leaves, values = list(self._norms), list(self._norms.values())
         if leaves != self._grouped or iteration.bit_count() == 1:  # a leaf may be renamed
             self._regroup(leaves)
@@ -103,3 +114,7 @@ class Series(Collector):
             known = set(self._groups.values())
             self._groups[name] = group if group in known or len(known) < MOST_GROUPS else "others"
         return self._groups[name]
+
+
+def _saved_bytes(saving: Saving) -> int:
+    return sum(count * site.bytes_per_node for site, count in saving.items())

@@ -21,7 +21,7 @@ class Stamp(Struct, gc=False, eq=False):
     shown: ClassVar[list[Stamp]] = []  # torch iterates over the stamp of a node that fails
 
     site: CallSite
-    token: object  # one of the site's two, whose reference counts give its live nodes
+    token: object  # one of the site's three, whose reference counts give its live nodes
     order: int
     phase: ForwardPhase
     visits: int = 0  # by backward calls

@@ -209,7 +209,7 @@ class GraphWalker:
                 call.reached.append((leaf, tensor))
                 cut_bits |= leaf.value.cut_bits
                 if type(stamp) is Stamp and not stamp.visits:
-                    stamp.visits = 1
+                    stamp.visits, stamp.token = 1, stamp.site.accumulating  # it saves nothing
                     stamp.site.accumulators += 1
                 continue
             if type(stamp) is not Stamp:

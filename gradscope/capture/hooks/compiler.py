@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from gradscope import ops
@@ -25,7 +25,16 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
 
 class Compiler:
-    def __init__(self, context: Context, user: UserCode, sites: CallSites, mode_stack: ModeStack) -> None:
+    def __init__(
+        self,
+        context: Context,
+        user: UserCode,
+        sites: CallSites,
+        mode_stack: ModeStack,
+        on_call: Callable[[FrameType], None] | None = None,
+    ) -> None:
+        """`on_call` hears that a frame is about to call a compiled function."""
+        self._on_call = on_call
         self._context = context
         self._user = user
         self._sites = sites
@@ -59,6 +68,8 @@ class Compiler:
             if callback is not None and thread.observer_left_for is None and caller.f_code.co_name != "__enter__":
                 thread.compiled_call = id(caller)
                 mode_stack.leave("compiled")
+                if self._on_call is not None:
+                    self._context.guarded(self._on_call, caller)
             return original(callback)
 
         return switch_eval_frame

@@ -51,7 +51,7 @@ class CallSite:
         self.check_at = 0  # the value of `made` at which growth looks at this site again
         self.bytes_per_node = 0
         # Each node's stamp refers to one of these, so that reference counts give live nodes at no cost.
-        self.with_saved, self.freed = object(), object()
+        self.with_saved, self.freed, self.accumulating = object(), object(), object()
         self._unheld = sys.getrefcount(self.with_saved)
 
     def nodes_with_saved(self) -> int:
@@ -61,7 +61,7 @@ class CallSite:
         return sys.getrefcount(self.freed) - self._unheld
 
     def live_nodes(self) -> int:
-        return self.nodes_with_saved() + self.freed_nodes()
+        return self.nodes_with_saved() + self.freed_nodes() + sys.getrefcount(self.accumulating) - self._unheld
 
 
 class CallSites:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 from gradscope.capture.torchapi.internals import no_dispatch_modes, no_function_modes
 
@@ -13,6 +14,9 @@ class _Suspension(threading.local):
 
 suspension = _Suspension()
 """While `depth` is not zero, every hook passes its call on and records nothing."""
+
+suspension_listeners: list[Callable[[bool], None]] = []
+"""Told when such a block begins and ends, so that what it allocates is not taken for the program's."""
 
 
 class suspended:
@@ -25,8 +29,12 @@ class suspended:
         self._function_modes.__enter__()
         self._dispatch_modes.__enter__()
         suspension.depth += 1
+        for listener in suspension_listeners:
+            listener(True)
 
     def __exit__(self, *details: object) -> None:
+        for listener in suspension_listeners:
+            listener(False)
         suspension.depth -= 1
         self._dispatch_modes.__exit__(*details)
         self._function_modes.__exit__(*details)

@@ -35,6 +35,7 @@ TENSOR_MODULE, STATE_LOADER, PROFILER_BRACKETS = "torch._tensor", "_load_from_st
 CHECKPOINT_RECOMPUTATION, STEP_WRAPPER = "recompute_fn", "wrapper"  # inner functions
 CLIP_SCALING, PLATEAU_REDUCTION = "_clip_grads_with_norm_", "_reduce_lr"
 DDP_SETUP, DDP_BEFORE_FORWARD = "_ddp_init_helper", "_pre_forward"
+PROFILER_STARTS = ("_prepare_profiler", "_enable_profiler")
 _DEVICE_MODULE = "torch.utils._device"
 
 MISSING: list[tuple[GapKind, str]] = []
@@ -125,6 +126,11 @@ def is_transformed() -> bool:
 def is_batched(tensor: Tensor) -> bool:
     """Whether a tensor is a wrapper that `vmap` or another transform made."""
     return bool(_is_wrapped(tensor) or _is_legacy_batched(tensor))
+
+
+def is_functional(tensor: Tensor) -> bool:
+    """Whether a tensor is a wrapper that functionalization made, which has no memory of its own."""
+    return bool(torch._is_functional_tensor(tensor))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -267,6 +273,26 @@ def saved_number(node: AutogradNode, name: str) -> Any:
 def custom_function(node: AutogradNode) -> Any:
     """The `autograd.Function` class behind a node, if any."""
     return getattr(type(node), "_forward_cls", None)
+
+
+def start_memory_profiler() -> None:
+    """Start torch's profiler for allocations and annotations only. Its public classes also record every operation."""
+    config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()  # type: ignore[no-untyped-call]
+    activities = {torch.profiler.ProfilerActivity.CPU}
+    autograd_bindings._prepare_profiler(config, activities)
+    autograd_bindings._enable_profiler(config, activities, {torch._C._profiler.RecordScope.USER_SCOPE})
+
+
+def annotate_profile(name: str) -> None:
+    autograd_bindings._record_function_with_args_exit(autograd_bindings._record_function_with_args_enter(name))
+
+
+def stop_memory_profiler() -> list[Any]:
+    """The profiler's events in order of time, in the one form that has the address of each allocation."""
+    events = list(autograd_bindings._disable_profiler().experimental_event_tree())
+    for event in events:
+        events += event.children
+    return sorted(events, key=lambda event: event.start_time_ns)
 
 
 def function_modes() -> list[Any]:

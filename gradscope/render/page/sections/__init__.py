@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradscope.findings import Report
+from gradscope.render.page.sections.memory import memory_section
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Section:
     data: Callable[[Report], Any]  # what the template gets as `data`; with nothing, the section is left out
 
 
-SECTIONS: tuple[Section, ...] = ()
+SECTIONS: tuple[Section, ...] = (Section("memory", "Memory at the peak", memory_section),)
 
 
 def filled_sections(report: Report) -> list[tuple[Section, Any]]:

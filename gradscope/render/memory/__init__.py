@@ -1,0 +1,1 @@
+"""The answer of `gradscope memory`, for a terminal, as JSON and on the page."""
