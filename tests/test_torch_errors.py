@@ -20,6 +20,7 @@ class Identity(torch.autograd.Function):
 
 
 PROGRAMS = [
+    ("OUT_OF_MEMORY", "torch.empty(2**55)", ""),
     ("GRAPH_FREED", "y = x.exp().sum(); y.backward(); y.backward()", ""),
     ("SAVED_TENSOR_MODIFIED", "x.exp().add_(1).add_(1).sum().backward()", "2"),
     ("NAN_IN_BACKWARD", "with torch.autograd.detect_anomaly(): (-x).sqrt().sum().backward()", ""),

@@ -5,7 +5,13 @@ from programs import PRELUDE, assert_explained, programs, run
 
 from gradscope.torch_errors import failed_device, requested_bytes
 
-HUGE = PRELUDE + "HUGE = 2**55\n"
+HUGE = PRELUDE + """\
+HUGE = 2**55
+def batch(is_refused):
+    if is_refused:
+        raise torch.OutOfMemoryError("out of memory. Tried to allocate 16.00 KiB.")  # asks
+    return torch.randn(1000, 4)
+"""
 
 _failures = """
 === in an operation | out-of-memory | | check the shapes
@@ -28,9 +34,14 @@ model(x).sum().backward()
 Greedy(model.parameters()).step()
 === after a few passes of an evaluation that keeps its graphs | out-of-memory | outputs | torch.no_grad()
 model, outputs = mlp(), []
-for size in (1000, 1000, 1000, HUGE):
-    out = model(torch.randn(size, 4))
+for step in range(4):
+    out = model(batch(is_refused=step == 3))
     outputs.append(out.mean())  # the cause
+=== a request that dwarfs a leak | out-of-memory
+model, outputs = mlp(), []
+for size in (1000, 1000, 1000, HUGE):
+    out = model(torch.randn(size, 4))  # the cause
+    outputs.append(out.mean())
 """
 
 
@@ -65,7 +76,7 @@ def test_a_leak_that_led_there_is_the_cause():
             optimizer.zero_grad()
             model(x).sum().backward()
             optimizer.step()
-            held_out = model(torch.randn(HUGE if step == 12 else 1000, 4)).mean()
+            held_out = model(batch(is_refused=step == 12)).mean()
             total += held_out  # the cause
         """,
         prelude=HUGE,
@@ -74,7 +85,7 @@ def test_a_leak_that_led_there_is_the_cause():
     assert (failure.code, leak.code) == ("out-of-memory", "graph-growth")
     assert result.line(failure.cause).endswith("the cause")
     assert "`total` keeps" in failure.title
-    assert "HUGE" in result.line(failure.sites[0])
+    assert result.line(failure.sites[0]).endswith("asks")
 
 
 def test_a_small_leak_is_not_blamed():
@@ -85,15 +96,14 @@ def test_a_small_leak_is_not_blamed():
         for step in range(20):
             optimizer.zero_grad()
             loss = model(torch.randn(1000, 4)).mean()
-            if step == 12:
-                loss.expand(HUGE).exp()  # the cause
+            batch(is_refused=step == 12)
             loss.backward()
             optimizer.step()
             losses.append(loss)
         """,
         prelude=HUGE,
     )
-    assert result.line(result.alarms[0].cause).endswith("the cause")
+    assert result.line(result.alarms[0].cause).endswith("asks")
 
 
 def test_a_search_for_the_batch_size_gets_only_a_note():

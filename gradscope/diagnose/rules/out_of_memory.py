@@ -18,6 +18,7 @@ from gradscope.torch_errors import requested_bytes
 CODE = "out-of-memory"
 MOST_LINES = 3
 LEAST_SHARE = 0.05  # of what was found, for a line or a variable to be worth showing
+LARGEST_REQUEST_OF_A_LEAK = 4  # times what has leaked
 _MEASURE = "`gradscope memory` measures what checkpointing would save"
 
 
@@ -51,7 +52,9 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
         _advice(shortage, requested),
         _inventory(shortage),
     )
-    return _blame_holder(evidence, shortage, finding)
+    if shortage.pile is not None and _could_have_made_room(shortage.pile.size, failure):
+        return _blame_holder(evidence, shortage, finding)
+    return finding
 
 
 def blame_leaks(findings: list[Finding], evidences: Sequence[Evidence]) -> list[Finding]:
@@ -75,8 +78,17 @@ def _led_to(leak: Finding, finding: Finding, evidence: Evidence) -> bool:
         return finding.names[0] in leak.names
     # The search at the failure may not have reached the holder.
     record = evidence.record
-    leaked = sum((nodes.peak - nodes.freed) * nodes.bytes_per_node for nodes in record.live_nodes if nodes.rising)
-    return leaked > max(_found(failure.shortage) for failure in record.failures if failure.shortage)
+    leaking = [nodes for nodes in record.live_nodes if nodes.rising and nodes.peak > 2 * nodes.freed]
+    leaked = sum((nodes.peak - nodes.freed) * nodes.bytes_per_node for nodes in leaking)
+    return any(
+        failure.shortage and leaked > 2 * _found(failure.shortage) and _could_have_made_room(leaked, failure)
+        for failure in record.failures
+    )
+
+
+def _could_have_made_room(size: int, failure: Failure) -> bool:
+    """A request that dwarfs a leak would have failed without it."""
+    return LARGEST_REQUEST_OF_A_LEAK * size >= (requested_bytes(failure.message) or 0)
 
 
 def _blames_holder(finding: Finding) -> bool:
