@@ -5,13 +5,14 @@ from programs import PRELUDE, assert_explained, programs, run
 
 from gradscope.torch_errors import failed_device, requested_bytes
 
-HUGE = PRELUDE + """\
+_HELPERS = """\
 HUGE = 2**55
 def batch(is_refused):
     if is_refused:
         raise torch.OutOfMemoryError("out of memory. Tried to allocate 16.00 KiB.")  # asks
     return torch.randn(1000, 4)
 """
+HUGE = PRELUDE + _HELPERS
 
 _failures = """
 === in an operation | out-of-memory | | check the shapes

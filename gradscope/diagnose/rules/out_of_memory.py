@@ -148,7 +148,7 @@ def _inventory(shortage: Shortage) -> tuple[str, ...]:
     parts = [f"{bytes_text(size)} {what}" for what, size in sorted(sizes.items(), key=lambda pair: -pair[1]) if size]
     if not parts:
         return ()
-    return (f"the program's variables held {', '.join(parts)}",)
+    return (f"found alive at that moment: {', '.join(parts)}",)
 
 
 def _advice(shortage: Shortage, requested: int | None) -> str:

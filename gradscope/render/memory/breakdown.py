@@ -226,7 +226,7 @@ def _reason(allocation: Allocation) -> str:
         return _USES[allocation.use]
     if allocation.use == "workspace" or allocation.phase in ("backward", "step"):
         return f"temporary, in {_activity(allocation.op, allocation.phase)}"
-    return "in use by running code, or held by a library"
+    return "an intermediate result, or held by a library"
 
 
 def _activity(op: str, phase: str) -> str:
