@@ -151,4 +151,4 @@ def _count_weights(shortage: Shortage, tally: _Tally, values: list[Any], nodes: 
                     tensors_in(state.values(), states)
     shortage.parameters = sum(map(tally.add, weights))
     shortage.gradients = sum(tally.add(weight.grad) for weight in weights if weight.is_leaf and weight.grad is not None)
-    shortage.optimizer = sum(map(tally.add, states))
+    shortage.optimizer_state = sum(map(tally.add, states))

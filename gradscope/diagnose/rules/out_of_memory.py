@@ -140,7 +140,7 @@ def _inventory(shortage: Shortage) -> tuple[str, ...]:
         "saved for backward": _saved(shortage),
         "of parameters": shortage.parameters,
         "of gradients": shortage.gradients,
-        "of optimizer state": shortage.optimizer,
+        "of optimizer state": shortage.optimizer_state,
     }
     for name, size in shortage.variables.items():
         if size >= LEAST_SHARE * _found(shortage):
@@ -186,7 +186,7 @@ def _saved(shortage: Shortage) -> int:
 
 
 def _weights(shortage: Shortage) -> int:
-    return shortage.parameters + shortage.gradients + shortage.optimizer
+    return shortage.parameters + shortage.gradients + shortage.optimizer_state
 
 
 def _found(shortage: Shortage) -> int:
