@@ -15,6 +15,7 @@ CODES = (
     "stale-graph", "double-backward", "modified-inplace", "illegal-inplace", "graph-cut", "unused-input",
     "unused-parameter", "nonfinite", "backward-seed", "custom-function", "needs-detach", "checkpoint",
     "graph-growth", "not-optimized", "grad-lifecycle", "grad-aliasing", "autograd-error",
+    "grad-clipping", "update-lost", "zero-gradient", "unsynced-gradients",
     "loss-broadcast", "double-activation", "module-mode",
     "missing-detach",
     "out-of-memory",

@@ -22,13 +22,13 @@ from gradscope.capture.collectors.describe import TensorDescriber
 from gradscope.capture.collectors.eval_mode import EvalMode
 from gradscope.capture.collectors.failure_log import FailureLog
 from gradscope.capture.collectors.failures import Failures
-from gradscope.capture.collectors.fills import Fills
 from gradscope.capture.collectors.finiteness import Finiteness
 from gradscope.capture.collectors.flow import GradientFlow
 from gradscope.capture.collectors.functions import Functions
 from gradscope.capture.collectors.gathers import Gathers
 from gradscope.capture.collectors.growth import Growth
 from gradscope.capture.collectors.holders import Holders
+from gradscope.capture.collectors.initialisation import Initialisation
 from gradscope.capture.collectors.jumps import Jumps
 from gradscope.capture.collectors.late_writes import LateWrites
 from gradscope.capture.collectors.lineages import Lineages
@@ -125,6 +125,7 @@ class Tracer:
         reuses = Reuses()
         overwrites = Overwrites(context, clock, writes, describer)
         movement = Movement(clock)
+        effects = StepEffects(context, clock, movement)
         replicas = Replicas(context, clock, values, leaves)
         scanner = OperandScanner(context, writes, describer)
         finiteness = Finiteness(context, clock, walker, summaries, scanner, Blockages(context, cuts))
@@ -148,10 +149,10 @@ class Tracer:
             overwrites,
             movement,
             Gathers(clock, values, cuts),
-            Fills(clock, values, leaves),
+            Initialisation(clock, values, leaves),
             LearningRates(context, clock),
-            StepEffects(context, clock, movement),
-            LateWrites(context, clock, watches),
+            effects,
+            LateWrites(context, clock, watches, effects),
             replicas,
             GradientNorms(),
             GradientFlow(context, summaries, archive),

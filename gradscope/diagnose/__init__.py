@@ -32,6 +32,8 @@ class _Diagnosis:
         self._records = list(records)
         self._exit_status = exit_status
         self._evidences = [Evidence(record) for record in records]
+        for evidence in self._evidences:
+            evidence.peers = [other for other in self._evidences if other is not evidence]
         self._judge = Judge(self._evidences, ended_well=exit_status == 0)
         self._rule_errors: dict[int, str] = {}  # the first, by record
         self._topics: dict[str, bool] = {}  # whether every rule that applies could check it

@@ -26,6 +26,7 @@ class Evidence:
     def __init__(self, record: Record) -> None:
         self.record = record
         self.source = Source(record.sources)
+        self.peers: list[Evidence] = []  # of the other processes of the run
         self._flows: dict[StackId, Flow] = {}
 
     def stack(self, stack: StackId | None) -> Stack:

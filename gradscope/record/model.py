@@ -34,6 +34,11 @@ class Process(Struct, omit_defaults=True):
     updated: float = 0.0  # when this record was taken
     ignore: tuple[str, ...] = ()  # codes silenced by options and settings
     missing_packages: tuple[str, ...] = ()  # that were to be included, and cannot be imported
+    stopped: bool = False  # by `--max-iterations` or `--stop-on`
+
+    @property
+    def ran_to_end(self) -> bool:
+        return self.exit_status == 0 and not self.stopped
 
 
 class Record(Struct):

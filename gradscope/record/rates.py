@@ -25,6 +25,7 @@ class GroupRate(Struct, omit_defaults=True):
     points: list[RatePoint]  # where it changed, from the first step on; thinned in a long run
     last: RatePoint  # the latest step
     highest: RatePoint  # the first step at that rate
+    initial: float | None = None  # that a scheduler found, and multiplies
     rose_at: int = 0  # the latest step whose rate was above that of the step before it
     zero_since: int | None = None  # the step from which it has stayed at zero
 
@@ -34,7 +35,9 @@ class Scheduler(Struct, omit_defaults=True):
     optimizer: int
     born: StackId
     stepped: StackId | None = None
-    steps: int = 0
+    steps: int = 0  # ReduceLROnPlateau is seen only when it lowers the rates
+    last_epoch: int = 0  # its own count of its steps, when it was last seen
+    optimizer_steps: int = 0  # at that time
 
 
 def rate_of(rates: Iterable[GroupRate], parameter: ParameterId) -> GroupRate | None:

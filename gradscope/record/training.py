@@ -52,6 +52,8 @@ class Parameter(Struct, omit_defaults=True):
     unmoved_until: int = 0  # the latest iteration in which it certainly did not; 0 if it was never compared
     dtype: str = ""  # when training began: "bfloat16"
     starts_at_zero: bool = False  # all its elements were zero then
+    cast: StackId | None = None  # the line that converted it to a half-precision type, before training
+    unfrozen: StackId | None = None  # the latest line that switched its `requires_grad` on
     filled: StackId | None = None  # the last line that set all its elements to one number, before training
     alias_of: ParameterId | None = None  # a detached twin of that parameter
 
@@ -74,6 +76,7 @@ class Optimizer(Struct, omit_defaults=True):
     steps: int = 0
     empty_steps: int = 0  # steps in which none of its parameters had a gradient
     stepped: StackId | None = None
+    keeps_own_state: bool = False  # its step is not one of torch's, and it has state
 
 
 class Event(Struct, frozen=True, array_like=True):

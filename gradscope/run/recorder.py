@@ -32,7 +32,7 @@ class Recorder:
         self._progress = Progress(plan, terminal)
         self._pace = Pace(urgent=bool(plan.stop_on))
         self._path = record_path(Path(plan.out), plan.run_id, os.getpid())
-        self._save_failed = False
+        self._save_failed = self._stopped = False
         if report is not None:  # from now on, the folder no longer shows an earlier run
             self._save(self._snapshot())
 
@@ -68,6 +68,7 @@ class Recorder:
                 self._save(record)
                 stop = self._progress.review(record)
         if stop:
+            self._stopped = True
             raise SystemExit(0)
         self._progress.show(iteration, self._tracing)
 
@@ -76,6 +77,7 @@ class Recorder:
         process, plan = record.process, self._plan
         process.run_id, process.command, process.directory = plan.run_id, plan.command, plan.directory
         process.ignore, process.first = plan.ignore, self._report is not None
+        process.stopped = self._stopped
         process.started, process.updated = plan.started, time.time()
         return record
 

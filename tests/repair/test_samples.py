@@ -15,10 +15,12 @@ from .bench import trace
 SAMPLES = [
     path
     for path in sorted((Path(__file__).parents[2] / "sample_models").glob("*.py"))
-    if not re.search(r"^Finding: none", path.read_text(), re.MULTILINE)
+    if not re.search(r"^Finding: (none|unsynced-gradients)", path.read_text(), re.MULTILINE)
 ]
 # For help that no patch carries out: words of the help, the code that it is about, and what a reader makes of it.
 BY_HAND = {
+    "average_copied_backwards": ("write to the average", "weight.copy_(", "average.copy_("),
+    "lora_both_zero": ("at random", "torch.zeros(width, rank)", "torch.randn(width, rank)"),
     "dropped_layer_output": ("use this result", "self.norm(x)", "x = self.norm(x)"),
     "gradient_reversal": ("one value for each argument", "* grad ", "* grad, None "),
     "heat_equation_slice": (

@@ -10,13 +10,16 @@ from programs import assert_explained, assert_quiet, run
 from gradscope.findings import CODES
 
 SAMPLES = sorted((Path(__file__).parents[2] / "sample_models").glob("*.py"))
+NEEDS_RANKS = "unsynced-gradients"  # tests/frameworks/test_replicas.py runs its sample and its page
 
 
 def stated_code(sample):
     return re.search(r"^Finding: (\S+)", sample.read_text(), re.MULTILINE)[1]
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "sample", [path for path in SAMPLES if stated_code(path) != NEEDS_RANKS], ids=lambda path: path.stem
+)
 def test_sample(sample):
     result = run(sample.read_text().replace('__name__ == "__main__"', "True"), prelude="")
     if stated_code(sample) == "none":
@@ -29,7 +32,7 @@ def test_every_code_has_a_sample():
     assert {stated_code(sample) for sample in SAMPLES} == {*CODES, "none"}
 
 
-@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("code", [code for code in CODES if code != NEEDS_RANKS])
 def test_explanation(code):
     page = (files("gradscope") / "explanations" / f"{code}.md").read_text()
     wrong, right = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]

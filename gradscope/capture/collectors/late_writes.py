@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradscope.capture.collectors.protocol import OptimizerStep
+from gradscope.capture.collectors.step_effects import StepEffects
 from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector, Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
@@ -35,16 +36,15 @@ class _Line:
     facts: WriteAfterStep
     leaf: Leaf
     has_written: bool = True  # since the latest step
-    is_settled: bool = False  # that write has been measured
     measured: int = 0
     before: Tensor | None = None  # after the latest step
     earlier: tuple[Tensor, Tensor] | None = None  # before and after the first write that was sampled
-    initial: Tensor | None = None  # after the first write of all
-    fingerprint: Tensor | None = None  # likewise
+    fingerprint: Tensor | None = None  # after the first write of all
 
 
 class LateWrites(OperationCollector):
-    def __init__(self, context: Context, clock: Clock, watches: Watches) -> None:
+    def __init__(self, context: Context, clock: Clock, watches: Watches, effects: StepEffects) -> None:
+        self._effects = effects
         self._record = context.record
         self._gaps = context.gaps
         self._clock = clock
@@ -68,7 +68,7 @@ class LateWrites(OperationCollector):
             return
         facts = line.facts
         if not line.has_written or not facts.writes:
-            line.has_written, line.is_settled = True, False
+            line.has_written = True
             facts.writes += 1
             facts.last_step = self._record.optimizers[facts.optimizer].steps
             facts.used_before |= self._layer_ran and line.before is not None
@@ -78,9 +78,11 @@ class LateWrites(OperationCollector):
 
     def before_backward(self, call: BackwardCall) -> None:
         self._backward_ran = True
+
+    def step_begins(self, step: OptimizerStep) -> None:
+        """Measure only now, since a write may be taken back before the step, as with binary weights."""
         for line in self._lines.values():
-            if line.has_written and not line.is_settled and line.measured < MEASURED_WRITES:
-                line.is_settled = True
+            if line.facts.optimizer == step.id and line.has_written and line.measured < MEASURED_WRITES:
                 self._measure(line)
 
     def after_step(self, step: OptimizerStep) -> None:
@@ -112,18 +114,18 @@ class LateWrites(OperationCollector):
     def _measure(self, line: _Line) -> None:
         weight = line.leaf.value.tensor()
         before, after, fingerprint = line.before, digests.sample(weight), digests.fingerprint(weight)
-        if after is None or fingerprint is None:
+        initial = self._effects.first_sample(line.leaf)
+        if after is None or fingerprint is None or initial is None or not digests.are_alike(initial, after):
             return
-        if line.initial is None or line.fingerprint is None or not digests.are_alike(line.initial, after):
-            line.initial, line.fingerprint, line.earlier = after, fingerprint, None
-            return
+        if line.fingerprint is None:
+            line.fingerprint = fingerprint
         if before is None or not digests.are_alike(before, after):
             return
-        if line.earlier is None:
+        if line.earlier is None or not digests.are_alike(line.earlier[1], after):
             line.earlier = before, after
             return
         line.measured += 1
-        fits = [*_blend(before, after, *line.earlier), *_blend(before, after, line.initial, line.initial)]
+        fits = [*_blend(before, after, *line.earlier), *_blend(before, after, initial, initial)]
         readback.read_later([fingerprint == line.fingerprint, *fits], partial(_note_share, line.facts))
 
 

@@ -31,7 +31,9 @@ class LearningRates(Collector):
             if rate is not None:
                 key, point = (step.id, index), RatePoint(number, self._clock.iteration, rate)
                 if key not in self._groups:
-                    self._groups[key] = GroupRate(step.id, index, (), [point], point, point)
+                    self._groups[key] = GroupRate(
+                        step.id, index, (), [point], point, point, rate_in(group, "initial_lr")
+                    )
                     self._rates.append(self._groups[key])
                 facts = self._groups[key]
                 if len(facts.parameters) != end - start or number.bit_count() == 1:
@@ -57,9 +59,9 @@ class LearningRates(Collector):
                 self._spacing[key] = point.step // len(facts.points)
 
 
-def rate_in(group: dict[str, object]) -> float | None:
+def rate_in(group: dict[str, object], key: str = "lr") -> float | None:
     """A group's learning rate; None if it has none, or if reading it would wait for a device."""
-    rate = group.get("lr")
+    rate = group.get(key)
     if isinstance(rate, Tensor) and rate.is_cpu and rate.numel() == 1:
         rate = readback.read([rate.reshape(())])[0]
     if type(rate) is float or isinstance(rate, Real):

@@ -16,6 +16,7 @@ from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.state import Leaf
 from gradscope.capture.leaves.values import Values
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import digests, internals, readback
@@ -43,7 +44,8 @@ class Replicas(OperationCollector):
         self._leaves = leaves
         self._wrappers: weakref.WeakKeyDictionary[Module, _Passes] = weakref.WeakKeyDictionary()
         self._all: list[_Passes] = []
-        self._has_stepped = False
+        self._trainable: set[Leaf] = set()
+        self._stepped: set[Leaf] = set()
 
     def note_wrapper(self, wrapper: Module, site: CallSite) -> None:
         facts = Wrapper(site.id, self._clock.tick(), internals.ranks_of(wrapper), set(), set(), set())
@@ -81,7 +83,7 @@ class Replicas(OperationCollector):
             leaf = value.leaf or value.weight_of
             if leaf is not None and leaf.facts.optimizers:
                 is_for_weights = True
-                if self._has_stepped:
+                if self._stepped:
                     self._facts.exchanged.add(leaf.id)
         if is_for_weights:
             return self._clock.iteration
@@ -94,19 +96,21 @@ class Replicas(OperationCollector):
             passes.is_counted = False
 
     def step_begins(self, step: OptimizerStep) -> None:
-        if self._all and (step.facts.steps + 1).bit_count() == 1:
+        if self._all and not self._trainable.issuperset(step.members):
             for leaf, tensor in zip(step.members, step.parameters, strict=True):
-                if tensor.requires_grad and leaf.id not in self._facts.initial:
+                if leaf not in self._trainable and tensor.requires_grad:
+                    self._trainable.add(leaf)
                     self._put_checksum(self._facts.initial, leaf.id, tensor)
 
     def after_step(self, step: OptimizerStep) -> None:
         if not self._all:
             return
-        self._has_stepped = True
+        is_due = step.facts.steps.bit_count() == 1 or not self._stepped.issuperset(step.with_gradient)
+        self._stepped.update(step.with_gradient)
         for passes in self._all:
             if not passes.is_counted and any(leaf.id in passes.facts.averaged for leaf in step.with_gradient):
-                _count_step(passes)
-        if step.facts.steps.bit_count() == 1:
+                is_due |= _count_step(passes)
+        if is_due:
             checksums = Checksums(step.id, step.facts.steps, self._clock.iteration)
             self._facts.checksums.append(checksums)
             for leaf, tensor in zip(step.members, step.parameters, strict=True):
@@ -119,14 +123,16 @@ class Replicas(OperationCollector):
             readback.read_later([fingerprint], partial(_store_checksum, table, parameter))
 
 
-def _count_step(passes: _Passes) -> None:
-    facts = passes.facts
+def _count_step(passes: _Passes) -> bool:
+    """Count a step. Gives whether it was not averaged, and the number of such steps has just doubled."""
+    facts, was_averaged = passes.facts, passes.synced
     facts.steps += 1
     if passes.unsynced and not passes.synced:
         facts.steps_under_no_sync += 1
     elif not passes.synced:
         facts.steps_without_forward += 1
     passes.synced, passes.unsynced, passes.is_counted = False, False, True
+    return not was_averaged and (facts.steps_under_no_sync + facts.steps_without_forward).bit_count() == 1
 
 
 def _store_checksum(table: dict[int, int], parameter: int, fingerprint: list[int]) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gradscope.capture.collectors.movement import Movement
 from gradscope.capture.collectors.protocol import Collector, OptimizerStep
@@ -32,6 +33,10 @@ class StepEffects(Collector):
         self._running: dict[int, tuple[StepEffect, dict[Leaf, Tensor]]] = {}  # with the samples before the step
         self._first: dict[Leaf, Tensor] = {}
 
+    def first_sample(self, leaf: Leaf) -> Tensor | None:
+        """A sample of a weight before its first step."""
+        return self._first.get(leaf)
+
     def step_begins(self, step: OptimizerStep) -> None:
         number = step.facts.steps + 1
         groups = enumerate(step.optimizer.param_groups)
@@ -52,6 +57,7 @@ class StepEffects(Collector):
             return
         effect, samples = self._running.pop(step.id)
         self._effects.append(effect)
+        step.facts.keeps_own_state = _keeps_own_state(step.optimizer)
         self._movement.check(step.members)
         for leaf, tensor in zip(step.members, step.parameters, strict=True):
             before = samples.get(leaf)
@@ -77,6 +83,13 @@ class StepEffects(Collector):
             self._gaps.note("step-effects")
             return False
         return True
+
+
+def _keeps_own_state(optimizer: Optimizer) -> bool:
+    if str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim."):
+        return False
+    extras = [value for name, value in vars(optimizer).items() if name not in ("defaults", "param_groups")]
+    return any(isinstance(value, Tensor) or (isinstance(value, (dict, list)) and value) for value in extras)
 
 
 def _are_near(rate: float, other: float) -> bool:

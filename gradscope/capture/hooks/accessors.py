@@ -172,6 +172,7 @@ class Accessors:
         elif value.leaf or isinstance(tensor, Parameter):
             if value.leaf:
                 self._cuts.note_unfrozen(value.cut_bits, value.leaf)
+                value.leaf.facts.unfrozen = access.site.id
             value.cut_bits = 0
         else:
             value.site, value.order, value.weight_of = access.site, self._clock.order, None

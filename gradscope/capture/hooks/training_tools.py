@@ -118,9 +118,11 @@ class TrainingTools:
         if scheduler is None:
             scheduler = self._schedulers[key] = Scheduler(key[1], key[0], site.id)
             self._context.record.schedulers.append(scheduler)
-        elif site.id != scheduler.born:
+        if site.id != scheduler.born or isinstance(args[0], lr_scheduler.ReduceLROnPlateau):
             scheduler.stepped = site.id
             scheduler.steps += 1
+            scheduler.last_epoch = int(getattr(args[0], "last_epoch", 0))
+            scheduler.optimizer_steps = self._context.record.optimizers[scheduler.optimizer].steps
 
     def _note_wrapper(self, site: CallSite, args: tuple[Any, ...]) -> None:
         self._replicas.note_wrapper(args[0], site)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gradscope.diagnose.evidence import Evidence, gather
 from gradscope.diagnose.excuses import MOVED
 from gradscope.diagnose.phrases import listed, verb
+from gradscope.diagnose.rules.lost_updates import HALF_TYPES
 from gradscope.diagnose.rules.not_optimized import TOPIC
 from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
 from gradscope.findings import Finding
@@ -34,6 +35,8 @@ def _detect_in_optimizers(evidence: Evidence) -> Iterator[Suspicion[IdleUpdate]]
         held = {at for at in evidence.held_by(index) if record.parameters[at].had_nonzero_grad}
         if any(not record.parameters[at].unmoved or record.parameters[at].instances > 1 for at in held):
             continue
+        if any(record.parameters[at].dtype in HALF_TYPES for at in held):
+            continue  # it may write, and have its steps rounded away
         for cut in record.cuts:
             stack = evidence.stack(cut.stack)
             if "optimizer" in stack.within and cut.sources & held and not stack.library:

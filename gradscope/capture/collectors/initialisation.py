@@ -1,7 +1,8 @@
-"""Finds the line that initialised a weight with zeros."""
+"""Finds the lines that fill a weight with one number, or convert it to half precision, before training."""
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -14,29 +15,34 @@ from gradscope.record.model import Record
 from gradscope.record.places import StackId
 
 _FILLS = ("zero_", "fill_", "constant_")
+_CASTS = ("to", "type", "half", "bfloat16")
 
 
-class Fills(OperationCollector):
+class Initialisation(OperationCollector):
     def __init__(self, clock: Clock, values: Values, leaves: Leaves) -> None:
         self._clock = clock
         self._values = values
         self._leaves = leaves
         self._filled_at: dict[Value, StackId] = {}
+        self._cast_at: dict[Value, StackId] = {}
 
     def watches(self, name: str) -> bool:
-        return name in _FILLS
+        return name in _FILLS or name in _CASTS
 
     def after_operation(self, call: OperationCall) -> int:
         if self._clock.iteration > 1:
             return NEVER
         target = call.argument(0, "tensor")
         value = self._values.get(target) if isinstance(target, Tensor) else None
-        if value is not None:
-            owner = value.base or value
-            if isinstance(owner.tensor(), Parameter):
-                self._filled_at[owner] = call.site.id
+        owner = value and (value.base or value)
+        if owner is None or not isinstance(owner.tensor(), Parameter):
+            return 1
+        if call.name in _FILLS:
+            self._filled_at[owner] = call.site.id
+        elif getattr(call.result, "dtype", None) in {torch.float16, torch.bfloat16} - {target.dtype}:
+            self._cast_at[owner] = call.site.id
         return 1
 
     def snapshot(self, record: Record) -> None:
         for leaf in self._leaves.all:
-            leaf.facts.filled = self._filled_at.get(leaf.value)
+            leaf.facts.filled, leaf.facts.cast = self._filled_at.get(leaf.value), self._cast_at.get(leaf.value)
