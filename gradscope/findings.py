@@ -122,6 +122,24 @@ class Dismissal:
 
 
 @dataclass(frozen=True)
+class TermRow:
+    """One term of a loss, and what it does to each module."""
+
+    name: str
+    span: Span | None
+    backward: Span | None
+    effects: tuple[str, ...]  # for each column: "trains", "used", "discarded", "cut", or nothing
+    cuts: tuple[Span, ...] = ()  # that lie between it and a module that it does not train
+
+
+@dataclass(frozen=True)
+class TermTable:
+    modules: tuple[str, ...] = ()
+    rows: tuple[TermRow, ...] = ()
+    left_out: int = 0  # rows
+
+
+@dataclass(frozen=True)
 class Report:
     records: tuple[Record, ...]  # one for each process that used autograd; never empty
     findings: tuple[Finding, ...]  # most important first
@@ -131,6 +149,7 @@ class Report:
     dismissed: tuple[Dismissal, ...] = ()
     checked: tuple[str, ...] = ()  # the topics of the rules that had something to check
     unchecked: tuple[str, ...] = ()  # those that the run was too short for, or its record too incomplete
+    terms: TermTable = TermTable()  # of the first record
 
     def key_of(self, finding: Finding) -> FindingKey:
         return finding.key(self.records[finding.record])

@@ -14,7 +14,8 @@ from gradscope.diagnose.judge import Described, Judge
 from gradscope.diagnose.registry import CRASH_RULES, SILENT_RULES
 from gradscope.diagnose.rules.out_of_memory import blame_leaks
 from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
-from gradscope.findings import SEVERITIES, Dismissal, Finding, Report
+from gradscope.diagnose.term_table import term_table
+from gradscope.findings import SEVERITIES, Dismissal, Finding, Report, TermTable
 from gradscope.process.tracebacks import print_if_debugging
 from gradscope.record.facts import Failure
 from gradscope.record.keys import FindingKey
@@ -50,6 +51,9 @@ class _Diagnosis:
         )
         findings = blame_leaks(findings, self._evidences)
         dismissed = [verdict for verdict in verdicts if verdict.dismissed] + symptoms
+        terms = TermTable()
+        with self._guarded(0):
+            terms = term_table(self._evidences[0])
         for index, error in self._rule_errors.items():
             record = self._records[index]
             self._records[index] = structs.replace(record, internal_errors=[*record.internal_errors, error])
@@ -60,6 +64,7 @@ class _Diagnosis:
             dismissed=tuple(dict.fromkeys(map(self._dismissal, dismissed))),
             checked=tuple(topic for topic, checked in self._topics.items() if checked),
             unchecked=tuple(topic for topic, checked in self._topics.items() if not checked),
+            terms=terms,
         )
 
     @contextmanager

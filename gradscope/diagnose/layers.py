@@ -95,7 +95,7 @@ class Layers:
         name = node_name(node.op)
         if "loss" in name or "entropy" in name or name == "gather":
             return True
-        if not of_node(node.op).has(Trait.ADDITIVE) or len(node.inputs) != 1:
+        if of_node(node.op).name != "sub" or len(node.inputs) != 1:
             return False
         users = self.users[index]
         users = users + [later for user in users for later in self.users[user] if self._divides(user)]

@@ -35,12 +35,12 @@ def test_equal_blocks_are_drawn_once():
         "│  │  ├─ #3 AddmmBackward0 [4, 8]  ← #2",
         "│  │  │     down · train.py:9",
         "│  │  │     ◇ weight",
-        "│  │  └─ #4 AddBackward0 [4, 8]  ← #1, #3",
+        "│  │  └─ #4 x = AddBackward0 [4, 8]  ← #1, #3",
         "│  │        train.py:9",
-        "│  └─ #5 AddmmBackward0 [4, 8]  ← #4",
+        "│  └─ #5 output = AddmmBackward0 [4, 8]  ← #4",
         "│        head · train.py:4",
         "│        ◇ weight",
-        "└─ #6 MseLossBackward0 scalar [root]  ← #5",
+        "└─ #6 loss = MseLossBackward0 scalar [root]  ← #5",
         "      train.py:7",
     ]
 

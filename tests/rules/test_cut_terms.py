@@ -127,6 +127,14 @@ def objective():
     z = q.sample()  # cause
     return F.mse_loss(decoder(z), x) + kl_divergence(q, Normal(0.0, 1.0)).mean()
 train(sgd(encoder, decoder), objective)
+=== sample() with a floor under the scale, and a prior off zero | graph-cut | z | rsample
+encoder, decoder = mlp(8), mlp(4)
+def objective():
+    mu, raw = encoder(x).chunk(2, 1)
+    std = F.softplus(raw) + 1e-4
+    z = Normal(mu, std).sample()  # cause
+    return F.mse_loss(decoder(z), x) + ((mu - 1) ** 2 + std**2 - 2 * std.log()).mean()
+train(sgd(encoder, decoder), objective)
 === sample() beside a sampled KL term | graph-cut | z | rsample
 encoder, decoder = mlp(8), mlp(4)
 def objective():

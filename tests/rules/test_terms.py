@@ -7,6 +7,7 @@ from programs import run
 
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.reach import loss_terms
+from gradscope.render.folder import render_files
 
 SETUP = """\
 a, b = mlp(), mlp()
@@ -78,3 +79,25 @@ def test_a_gradient_that_is_cleared_before_any_step_trains_nothing():
     assert [result.record.cuts[cut].kind for cut in terms["judged"].cuts] == ["detach"]
     assert evidence.owners(terms["fooled"].trains) == ["maker"]
     assert evidence.owners(terms["fooled"].fates) == ["maker", "critic"]
+
+
+def test_the_page_shows_terms_by_modules():
+    result = run("""
+        body, head, probe = mlp(4), mlp(), mlp()
+        optimizer = sgd(body, head, probe)
+        for step in range(2):
+            features = body(x)
+            terms = {"<fit>": F.mse_loss(head(features), y), "probed": F.mse_loss(probe(features.detach()), y)}
+            optimizer.zero_grad()
+            sum(terms.values()).backward()
+            optimizer.step()
+    """)
+    table = result.report.terms
+    assert {row.name: dict(zip(table.modules, row.effects, strict=True)) for row in table.rows} == {
+        "<fit>": {"body": "trains", "head": "trains", "probe": ""},
+        "probed": {"body": "cut", "head": "", "probe": "trains"},
+    }
+    page = render_files(result.report).files["report.html"].decode()
+    assert "<code>&lt;fit&gt;</code>" in page
+    assert '<td class="cut">cut' in page
+    assert "features = " in page

@@ -6,17 +6,18 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gradscope.diagnose import cuts
+from gradscope.diagnose import cuts, graphs
 from gradscope.diagnose.blame import CutInLoss, describe_cut
 from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.draws import Draw, draws_in, is_weighted
 from gradscope.diagnose.evidence import Evidence, gather
-from gradscope.diagnose.layers import Layers
+from gradscope.diagnose.layers import Layers, is_layer
 from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.reach import distinct_graphs, loss_terms, meant_to_train
 from gradscope.diagnose.rules.graph_cut import TOPIC, has_backward_calls
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
 from gradscope.findings import Finding, Highlight
+from gradscope.ops import of_node
 from gradscope.record.graph import Backward
 from gradscope.source.files import called_name
 
@@ -64,10 +65,14 @@ def _is_cut_on_purpose(evidence: Evidence, draw: Draw) -> bool:
 
 def _is_fitted_to_data(evidence: Evidence, layers: Layers, draw: Draw) -> bool:
     """Whether the prediction itself is compared with data, as in a forecaster that is fed its own draws."""
+    graph = layers.graph
     direct = layers.arithmetic_after(draw.predictions) - layers.arithmetic_after(draw.uses | draw.scores)
-    for index in direct:
-        library = evidence.stack(layers.graph.nodes[index].stack).library
-        if library != "torch.distributions.kl" and layers.compares_with_data(index):
+    later_layers = (index for index in graphs.downstream(graph, draw.uses) if is_layer(graph.nodes[index]))
+    is_fed_back = any(layers.weights_of(index) & draw.heads for index in later_layers)
+    for index in filter(layers.compares_with_data, direct):
+        # A distance that is written by hand may as well be one from the mean of a prior.
+        is_by_hand = of_node(graph.nodes[index].op).name == "sub"
+        if is_fed_back or not is_by_hand or "scoring" in evidence.stack(graph.nodes[index].stack).within:
             return True
     return False
 

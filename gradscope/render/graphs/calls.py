@@ -10,7 +10,10 @@ from functools import cache
 
 from gradscope.ops import Trait, of_node
 from gradscope.record.graph import Graph, Node, ParameterId, Saved, Shape
+from gradscope.record.model import Record
 from gradscope.record.places import StackId
+from gradscope.source.files import Source
+from gradscope.source.variables import VariableNames
 
 _LEAF = "AccumulateGrad"
 # Which node of a call stands for it: the one that matches the latest of these, or else one that does not just reshape.
@@ -27,6 +30,7 @@ class Call:
     parameters: list[ParameterId] = field(default_factory=list)
     computations: int = 0  # its nodes that do more than reshape
     singled_out: bool = False  # a finding points at `face`
+    variable: str = ""  # the user's name for its result
 
     @property
     def is_composite(self) -> bool:
@@ -72,6 +76,14 @@ def group_calls(
             elif (parameter := nodes[source].parameter) is not None:
                 call.parameters.append(parameter)
     return calls
+
+
+def name_results(calls: Iterable[Call], graph: Graph, record: Record) -> None:
+    """Give each call the name of the variable that its result goes to, in the outermost function that names it."""
+    names = VariableNames(Source(record.sources), record.stacks).in_graph(graph)
+    for call in calls:
+        named = [names[index][-1] for index in call.nodes if index in names]
+        call.variable = ", ".join(dict.fromkeys(named))
 
 
 @cache

@@ -119,6 +119,7 @@ def _box_attributes(box: Box, index: int) -> dict[str, str]:
     rows = _badge_rows(box)
     repeats = f"\u00d7{box.repeats:,}" if box.repeats > 1 else ""
     heading = [
+        _text(f"{shorten(box.variable, _BOX_COLUMNS // 2)} = ", "#1d4ed8", bold=True) if box.variable else "",
         _text(shorten(box.title, _BOX_COLUMNS), bold=True),
         _text(f"  {shorten(box.shape, _BOX_COLUMNS)}", _MUTED) if box.shape else "",
         _text(f"  {repeats}", "#1d4ed8", bold=True) if repeats else "",

@@ -74,6 +74,13 @@ class Box:
     span: Span | None = None  # of such a box
 
     @property
+    def variable(self) -> str:
+        """The user's name for the result of a call or of a closed module."""
+        if self.tally is None or (self.folded and self.closed is None):
+            return ""
+        return self.tally.last.variable
+
+    @property
     def survivor(self) -> bool:
         return any(group.kind == "survivor" for group in self.groups)
 

@@ -9,7 +9,7 @@ from math import prod
 
 from gradscope.record.graph import Graph
 from gradscope.record.model import Record
-from gradscope.render.graphs.calls import Call, Tally, group_calls
+from gradscope.render.graphs.calls import Call, Tally, group_calls, name_results
 from gradscope.render.graphs.modules import is_within, module_groups
 from gradscope.render.graphs.picture import Group
 from gradscope.render.wording import range_text
@@ -43,6 +43,7 @@ def fold_steps(
     # A module with no others inside can only be expanded into its nodes.
     by_node = {name for name in expand if not any(is_within(other, name) and other != name for other in modules)}
     calls = group_calls(graph, lambda index: index if modules[graph.nodes[index].stack] in by_node else None)
+    name_results(calls, graph, record)
 
     old = [index for index, call in enumerate(calls) if call.face.age]
     new = [index for index, call in enumerate(calls) if not call.face.age]

@@ -9,7 +9,7 @@ from itertools import islice
 from gradscope.findings import Annotation, Finding, GraphExcerpt, Highlight, Site
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.model import Record
-from gradscope.render.graphs.calls import Call, Tally, group_calls
+from gradscope.render.graphs.calls import Call, Tally, group_calls, name_results
 from gradscope.render.graphs.folding import Cell, fold
 from gradscope.render.graphs.labels import Labeller
 from gradscope.render.graphs.picture import Arrow, ArrowKind, Box, Group, Picture
@@ -30,6 +30,7 @@ def story_picture(record: Record, finding: Finding, story: GraphExcerpt) -> Pict
     pointed = list(dict.fromkeys([*pointed, *(aside.node for aside in asides if aside.node is not None)]))
     sides = _survivor_groups(story)
     calls = _calls_around(story, pointed, sides)
+    name_results(calls, story.graph, record)
     owner = {node: index for index, call in enumerate(calls) for node in call.nodes}
     cells = [Cell([index], call.inputs, sides.get(call.nodes[0])) for index, call in enumerate(calls)]
 

@@ -46,7 +46,8 @@ def _group_heading(group: Group) -> str:
 
 def _box_heading(box: Box) -> str:
     marks = (f"[{f'{kind} {box.badges[kind]}'.strip()}]" for kind in box.badge_kinds)
-    parts = [box.title, box.shape, f"\u00d7{box.repeats:,}" if box.repeats > 1 else "", *marks]
+    title = f"{box.variable} = {box.title}" if box.variable else box.title
+    parts = [title, box.shape, f"\u00d7{box.repeats:,}" if box.repeats > 1 else "", *marks]
     return " ".join(part for part in parts if part)
 
 

@@ -169,7 +169,7 @@ def box_data(box: Box, record: Record, record_index: int, lines: LineTable) -> d
         "facts": [(topic, text) for topic, text in facts if text],
         "stack": [lines.id_of(span, record_index) for span in frames],
         "lines": sorted({lines.id_of(span, record_index) for span in spans}),
-        "words": " ".join([box.title, *box.lines, *modules, *operations, *names]).lower(),
+        "words": " ".join([box.variable, box.title, *box.lines, *modules, *operations, *names]).lower(),
         "opens": box.closed.module if box.closed else None,
     }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradscope.findings import Report
 from gradscope.render.page.sections.memory import memory_section
+from gradscope.render.page.sections.terms import term_rows
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,10 @@ class Section:
     data: Callable[[Report], Any]  # what the template gets as `data`; with nothing, the section is left out
 
 
-SECTIONS: tuple[Section, ...] = (Section("memory", "Memory at the peak", memory_section),)
+SECTIONS: tuple[Section, ...] = (
+    Section("terms", "Loss terms", term_rows),
+    Section("memory", "Memory at the peak", memory_section),
+)
 
 
 def filled_sections(report: Report) -> list[tuple[Section, Any]]:
