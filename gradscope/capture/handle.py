@@ -90,11 +90,11 @@ class TracerHandle:
             with self.containing_errors():
                 self._tracer.note_exception(error)
 
-    def snapshot(self) -> Record:
+    def snapshot(self, may_wait: bool = True) -> Record:
         record = Record()
         if self._tracer:
             with self.containing_errors():
-                record = self._tracer.snapshot()
+                record = self._tracer.snapshot() if may_wait else self._tracer.snapshot_without_waiting()
         with self.containing_errors():
             record.process.missing_packages = tuple(name for name in self._options.include if not _can_import(name))
         # A rank that fails before it has a process group is known only by what torchrun told it.

@@ -14,6 +14,7 @@ from gradscope.capture.collectors.protocol import Collectors
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.stacks.sites import CallSite
+from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.guard import suspended
 
 
@@ -62,7 +63,7 @@ class Loop:
 
     def before_backward(self, site: CallSite, last_weight_update: int) -> None:
         """A line that calls backward again after an update ends the iteration, even with no new node."""
-        self.training_threads.add(get_ident())
+        self._note_thread()
         if self._has_updated_at(site) and last_weight_update > self._latest_backward.get(site, last_weight_update):
             self._end(1)
         self._latest_backward[site] = self._clock.order
@@ -74,7 +75,7 @@ class Loop:
 
     def before_step(self, optimizer: int, site: CallSite) -> None:
         """An optimizer that steps again from the same line ends the iteration."""
-        self.training_threads.add(get_ident())
+        self._note_thread()
         clock = self._clock
         if optimizer not in self._latest_step or self._is_by_hand or self.unannounced or clock.backward_depth:
             return
@@ -116,6 +117,10 @@ class Loop:
                 raise
             if iteration == clock.iteration:
                 context.guarded(self._close_iteration)
+
+    def _note_thread(self) -> None:
+        if internals.running_node() is None:  # else this may be one of the engine's device threads
+            self.training_threads.add(get_ident())
 
     def _note_update_site(self, site: CallSite) -> None:
         if not self._is_by_hand:

@@ -58,6 +58,7 @@ from gradscope.capture.graphs.snapshots import Snapshots
 from gradscope.capture.hooks.accessors import Accessors
 from gradscope.capture.hooks.compiler import Compiler
 from gradscope.capture.hooks.dataflow import Dataflow
+from gradscope.capture.hooks.device_graphs import DeviceGraphs
 from gradscope.capture.hooks.engine import Engine
 from gradscope.capture.hooks.metering import MeteredObserver, Metering
 from gradscope.capture.hooks.mode_stack import ModeStack
@@ -65,6 +66,7 @@ from gradscope.capture.hooks.module_modes import ModuleModeHooks
 from gradscope.capture.hooks.observer import Observer
 from gradscope.capture.hooks.optimizers import Optimizers
 from gradscope.capture.hooks.parameters import ParameterHooks
+from gradscope.capture.hooks.sharding import Sharding
 from gradscope.capture.hooks.stamper import Stamper
 from gradscope.capture.hooks.training_tools import TrainingTools
 from gradscope.capture.hooks.user_backward import UserBackwardHooks
@@ -84,6 +86,7 @@ from gradscope.capture.tensors.writes import Writes
 from gradscope.capture.torchapi import internals, readback
 from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.patches import Patches
+from gradscope.capture.torchapi.transfers import without_waiting
 from gradscope.capture.torchapi.walk import walk
 from gradscope.record.graph import Backward
 from gradscope.record.model import Record
@@ -202,6 +205,8 @@ class Tracer:
             optimizers,
             TrainingTools(context, clock, sites, values, replicas, optimizers.id_of),
             Compiler(context, user, sites, mode_stack, meter.before_compiled_call if meter else None),
+            Sharding(context, leaves),
+            DeviceGraphs(gaps),
             mode_stack,
         ]
         if meter:
@@ -262,6 +267,11 @@ class Tracer:
         record = self._context.record
         lists = (record.failures, record.nonfinite, record.hidden_writes, record.kept_gradients)
         return sum(len(facts) for facts in lists) + self._reuses.count + self._holders.searches
+
+    def snapshot_without_waiting(self) -> Record:
+        """A snapshot that reads nothing from a device, which may be stuck."""
+        with without_waiting():
+            return self.snapshot()
 
     def snapshot(self) -> Record:
         context, iterations = self._context, self.iterations

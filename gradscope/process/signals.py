@@ -14,6 +14,7 @@ from typing import Any
 
 _FATAL = (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ()
 _SECONDS_FOR_MAIN_THREAD = 2.0
+_SECONDS_TO_DIE = 10.0  # whatever the last words are waiting for
 
 
 class FatalSignalHandler:
@@ -89,6 +90,8 @@ class FatalSignalHandler:
         vars(signal).update(getsignal=get_handler, signal=set_handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        with suppress(RuntimeError):  # no thread can start while the interpreter shuts down
+            _thread.start_new_thread(_die_late, (number,))
         if self._deferring:
             self._deferred = number
         elif self._dying.acquire(blocking=False):
@@ -103,6 +106,11 @@ class FatalSignalHandler:
                 if self._get_handler(received[0]) == self._handle:
                     time.sleep(_SECONDS_FOR_MAIN_THREAD)
                     self._handle(received[0], None)
+
+
+def _die_late(number: int) -> None:
+    time.sleep(_SECONDS_TO_DIE)
+    _die(number)
 
 
 def _die(number: int) -> None:

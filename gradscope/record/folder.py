@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from gradscope.errors import GradscopeError
 
+_RETRIES = 10
 _LEDGER = ".gradscope-files"
 _ALWAYS_WRITTEN = ("report.json", "report.html")
 
@@ -17,10 +19,19 @@ def write_atomically(path: Path, data: bytes) -> None:
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         temporary.write_bytes(data)
-        os.replace(temporary, path)
+        _replace(temporary, path)
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses to replace a file while another process reads it, so try a few times."""
+    for _ in range(_RETRIES):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.02)
+    os.replace(source, target)
 
 
 class OutputFolder:
@@ -74,4 +85,6 @@ class OutputFolder:
         return set(names) & set(os.listdir(self._path))
 
     def _is_foreign(self, name: str) -> bool:
-        return os.path.lexists(self._path / name) and name not in self._own_names()
+        # Another task may empty the ledger and remove its files, or add to both, between any two of these looks.
+        was_own = name in self._own_names()
+        return not was_own and os.path.lexists(self._path / name) and name not in self._own_names()

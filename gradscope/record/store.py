@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import platform
 import re
+import zlib
 from pathlib import Path
 
 import msgspec
@@ -13,7 +15,7 @@ from gradscope.record.folder import write_atomically
 from gradscope.record.migrations import MIGRATIONS
 from gradscope.record.model import FORMAT, Record
 
-_FILE_NAME = re.compile(r"record-([0-9a-f]{12})-\d+\.json")
+_FILE_NAME = re.compile(r"record-([0-9a-f]{12})-\d+(-[0-9a-f]{8})?\.json")
 
 
 class DamagedRecordError(GradscopeError):
@@ -25,7 +27,8 @@ class _Header(msgspec.Struct):
 
 
 def record_path(folder: Path, run_id: str, process_id: int) -> Path:
-    return folder / f"record-{run_id}-{process_id}.json"
+    host = zlib.crc32(platform.node().encode(errors="replace"))  # two machines of one run may have equal process ids
+    return folder / f"record-{run_id}-{process_id}-{host:08x}.json"
 
 
 def record_files(folder: Path) -> dict[Path, str]:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import re
+import textwrap
+from importlib.resources import files
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 from urllib.parse import quote
 
 from gradscope.findings import Finding, Report, Site
+from gradscope.record.model import Record
+from gradscope.record.places import Span
 from gradscope.render import wording
 from gradscope.render.sources import Sources, character_offset
 
+_LONGEST_DESCRIPTION = 1000  # GitHub's limit
+_NOTEBOOK_CELL = re.compile(r"(?P<notebook>.*\.ipynb), (?P<cell>cell \d+)", re.IGNORECASE)
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 
 
@@ -17,7 +24,7 @@ def sarif_data(report: Report) -> dict[str, Any]:
     codes = list(dict.fromkeys(finding.code for finding in report.findings))
     driver: dict[str, Any] = {
         "name": "gradscope",
-        "rules": [{"id": code, "help": {"text": f"Run `gradscope explain {code}`."}} for code in codes],
+        "rules": [_rule(code) for code in codes],
     }
     if version := report.records[0].process.versions.get("gradscope"):
         driver["version"] = version
@@ -25,9 +32,20 @@ def sarif_data(report: Report) -> dict[str, Any]:
         "tool": {"driver": driver},
         "invocations": [_invocation(report)],
         "columnKind": "unicodeCodePoints",
-        "results": [_result(finding, Sources(report.records[finding.record])) for finding in report.findings],
+        "results": [_result(finding, report.records[finding.record]) for finding in report.findings],
     }
     return {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
+
+
+def _rule(code: str) -> dict[str, Any]:
+    explanation = (files("gradscope") / "explanations" / f"{code}.md").read_text("utf-8")
+    summary, detail = (" ".join(paragraph.split()) for paragraph in explanation.split("\n\n")[1:3])
+    return {
+        "id": code,
+        "shortDescription": _message(summary),
+        "fullDescription": _message(textwrap.shorten(f"{summary} {detail}", _LONGEST_DESCRIPTION)),
+        "help": {"text": f"Run `gradscope explain {code}`."},
+    }
 
 
 def _invocation(report: Report) -> dict[str, Any]:
@@ -42,7 +60,8 @@ def _invocation(report: Report) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding, sources: Sources) -> dict[str, Any]:
+def _result(finding: Finding, record: Record) -> dict[str, Any]:
+    sources = Sources(record)
     paragraphs = [finding.title, *(f"note: {note}" for note in finding.notes)]
     if finding.help:
         paragraphs.insert(1, f"help: {finding.help}")
@@ -51,7 +70,7 @@ def _result(finding: Finding, sources: Sources) -> dict[str, Any]:
         "level": finding.severity,
         "message": _message("\n".join(paragraphs)),
         "occurrenceCount": max(1, finding.count),
-        "locations": [_location(finding.cause, sources)] if finding.cause else [],
+        "locations": [_location(finding.cause or _program(record), sources)],
         "relatedLocations": [{"id": index, **_location(site, sources)} for index, site in enumerate(finding.sites)],
     }
 
@@ -61,8 +80,20 @@ def _message(text: str) -> dict[str, str]:
     return {"text": text.replace("](", "] (")}
 
 
+def _program(record: Record) -> Site:
+    """A place for a finding that has none, since GitHub refuses a whole upload for one result without a location."""
+    command = record.process.command or ("unknown",)
+    file = command[1].replace(".", "/") + ".py" if command[0] == "-m" else command[0]
+    return Site(Span(file, 1, 1), "no line of the program's own code is involved")
+
+
 def _location(site: Site, sources: Sources) -> dict[str, Any]:
     span = site.span
+    if cell := _NOTEBOOK_CELL.fullmatch(sources.path(span.file)):  # its lines are not those of the file
+        return {
+            "physicalLocation": {"artifactLocation": _artifact(cell["notebook"]), "region": {"startLine": 1}},
+            "message": _message(f"{cell['cell']}, line {span.line}: {site.label}"),
+        }
     region = {"startLine": max(1, span.line), "endLine": max(1, span.line, span.end_line)}
     first, last = sources.line(span.file, span.line), sources.line(span.file, span.end_line)
     if first and last and span.column is not None and span.end_column is not None:

@@ -11,6 +11,7 @@ from gradscope.capture.handle import TracerHandle
 from gradscope.capture.options import TraceOptions
 from gradscope.record.model import Record
 from gradscope.record.store import record_path, save
+from gradscope.run.job_stop import JobStop
 from gradscope.run.pacing import Pace
 from gradscope.run.plan import Plan
 from gradscope.run.progress import Progress
@@ -33,6 +34,7 @@ class Recorder:
         self._pace = Pace(urgent=bool(plan.stop_on))
         self._path = record_path(Path(plan.out), plan.run_id, os.getpid())
         self._save_failed = self._stopped = False
+        self._job_stop = JobStop(plan, lambda: self._finish(0, may_wait=False))
         if report is not None:  # from now on, the folder no longer shows an earlier run
             self._save(self._snapshot())
 
@@ -52,8 +54,13 @@ class Recorder:
         self._tracing.note_ending(error)
 
     def finish(self, status: int) -> int:
+        """A negative status is a signal. The job may be hanging then, so nothing waits for a device."""
+        self._job_stop.leave_to_main_thread()
+        return self._finish(status, may_wait=status >= 0)
+
+    def _finish(self, status: int, may_wait: bool) -> int:
         self._terminal.clear_status()
-        record = self._snapshot()
+        record = self._snapshot(may_wait)
         record.process.exit_status = status
         with self._tracing.containing_errors():
             self._tracing.detach()  # daemon threads and destructors may still use torch
@@ -61,23 +68,29 @@ class Recorder:
         return status if self._report is None else self._report(record, status, self._save_failed)
 
     def _on_iteration(self, iteration: int) -> None:
-        stop = self._plan.max_iterations is not None and iteration >= self._plan.max_iterations
+        if self._plan.max_iterations is not None and iteration >= self._plan.max_iterations:
+            self._stopped = True
+            raise SystemExit(0)
+        stop = self._job_stop.requested_at is not None
         if not stop and self._pace.is_due(iteration, self._tracing.fact_count):
             with self._pace.timing(), self._tracing.containing_errors():
                 record = self._snapshot()
                 self._save(record)
                 stop = self._progress.review(record)
+                if self._plan.stop_on and record.process.rank is not None:
+                    self._job_stop.listen()
         if stop:
             self._stopped = True
+            self._job_stop.stop()
             raise SystemExit(0)
         self._progress.show(iteration, self._tracing)
 
-    def _snapshot(self) -> Record:
-        record = self._tracing.snapshot()
+    def _snapshot(self, may_wait: bool = True) -> Record:
+        record = self._tracing.snapshot(may_wait)
         process, plan = record.process, self._plan
         process.run_id, process.command, process.directory = plan.run_id, plan.command, plan.directory
         process.ignore, process.first = plan.ignore, self._report is not None
-        process.stopped = self._stopped
+        process.stopped = self._stopped or self._job_stop.requested_at is not None
         process.started, process.updated = plan.started, time.time()
         return record
 

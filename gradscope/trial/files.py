@@ -24,6 +24,7 @@ from gradscope.trial.shadow import Shadow
 Function = Callable[..., Any]
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _READERS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr")
+_PATH_TESTS = ("exists", "isdir", "isfile")  # on Windows these are written in C, and do not call `os.stat`
 _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr")
 _EARLY_BINDERS = (("pathlib", "_NormalAccessor"), ("glob", "_Globber"), ("glob", "_StringGlobber"))  # 3.10 and 3.13
 _TRANSIENT_DATABASES = ("", ":memory:")
@@ -73,6 +74,8 @@ class Redirection:
         self._route(io, "open_code", self._read)  # how runpy reads the script again in a spawned process
         for name in _READERS:
             self._route(os, name, self._read)
+        for name in _PATH_TESTS:
+            self._route(os.path, name, self._read)
         for name in _CHANGERS:
             self._route(os, name, self._changed)
         self._route(os, "mkdir", self._created_folder)

@@ -10,6 +10,7 @@ from gradscope.trial.folders import provide_folder
 from gradscope.trial.layout import shadow_path
 
 _MOST_LINKS = 40
+_NULL = os.path.normcase(os.path.abspath(os.devnull))
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 
 
@@ -25,7 +26,7 @@ class Shadow:
         """Whether a write there harms nothing."""
         if real_path.startswith(self._scratch) or "__pycache__" in real_path.split(os.sep):
             return True
-        is_device = real_path.startswith(_DEVICES) or real_path == os.path.abspath(os.devnull)
+        is_device = real_path.startswith(_DEVICES) or os.path.normcase(real_path) == _NULL
         return is_device and not (real_path.startswith("/dev/shm/") and os.path.isfile(real_path))
 
     def for_reading(self, path: str) -> str:

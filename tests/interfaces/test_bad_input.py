@@ -34,6 +34,7 @@ def test_refusal(project, command, cause):
     project.write("train.py", "print('started')")
     project.write("broken.ipynb", "{")
     project.write("typo/pyproject.toml", "[tool.gradscope]\nignores = []")
+    project.write("typo/train.py", "print('started')")
     theirs = project.write("theirs/report.json", "mine")
     result = project.gradscope(*command.split())
     assert (result.returncode, result.stdout) == (2, "")

@@ -5,9 +5,8 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from gradscope.cli import programs
 from gradscope.errors import GradscopeError
-from gradscope.run import start
-from gradscope.run.plan import Plan
 
 SETUP = """import torch
 weight = torch.ones(2, requires_grad=True)
@@ -74,6 +73,6 @@ def test_trace_runs_magics_and_cites_cell_and_line(project):
 
 def test_without_ipython_the_message_says_what_to_install(project, monkeypatch):
     notebook = project.write("train.ipynb", nbformat.writes(new_notebook()))
-    monkeypatch.setattr(start, "find_spec", lambda name: None)
+    monkeypatch.setattr(programs, "find_spec", lambda name: None)
     with pytest.raises(GradscopeError, match="pip install ipython"):
-        start.start(Plan("0", 0, (str(notebook),), str(project.folder), str(project.out)))
+        programs.checked_command("trace", [str(notebook)], is_module=False)

@@ -9,9 +9,18 @@ import msgspec
 from gradscope.errors import GradscopeError
 
 
+class _Metadata(msgspec.Struct):
+    tags: list[str] = []
+
+
 class _Cell(msgspec.Struct):
     cell_type: str
     source: str | list[str] = ""
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+
+    @property
+    def is_run(self) -> bool:
+        return self.cell_type == "code" and "skip-execution" not in self.metadata.tags  # as in nbclient
 
 
 class _Notebook(msgspec.Struct):
@@ -28,4 +37,4 @@ def code_cells(path: Path) -> dict[int, str]:
         cells = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Notebook).cells
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise GradscopeError(f"cannot run {path}: it is not a notebook of format 4: {error}") from None
-    return {number: "".join(cell.source) for number, cell in enumerate(cells, 1) if cell.cell_type == "code"}
+    return {number: "".join(cell.source) for number, cell in enumerate(cells, 1) if cell.is_run}

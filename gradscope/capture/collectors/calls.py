@@ -8,11 +8,13 @@ from gradscope.capture.core.context import Context
 from gradscope.capture.graphs.archive import Archive
 from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.leaves.state import cut_ids
+from gradscope.capture.torchapi import internals
 from gradscope.record.facts import CallSummary
 from gradscope.record.model import Record
 
 MOST_LINES_WITH_GRAPHS = 64
 MOST_LATER_GRAPHS = 4  # of one line
+_LAZY = "lazy tensors, as on XLA, are not read: NaN, gradient norms and weight updates are not checked"
 _COMPILED = "inside torch.compile regions single operations are not seen, only the region as a whole"
 
 
@@ -45,6 +47,8 @@ class CallSummaries(Collector):
         if call.facts.kind == "grad":
             for leaf, _ in call.receivers:
                 leaf.facts.differentiated = True
+        if not call.is_on_cpu and call.reached and internals.is_lazy(call.reached[0][1]):
+            self._gaps.note("values", _LAZY)
         if call.compiled:
             self._gaps.note("compiled-region", _COMPILED)
 

@@ -97,7 +97,9 @@ class Finiteness(Collector):
                 self._watch_all_next = self._blockages.has_room()
         self._checks.conclude(call, sighting)
         bad = []
-        if doubtful:  # a norm can overflow though every element is finite
+        if self.weights_are_bad:
+            bad = [leaf for leaf, _ in doubtful]
+        elif doubtful:  # a norm can overflow though every element is finite
             verdicts = readback.are_finite([gradient for _, gradient in doubtful])
             bad = [leaf for (leaf, _), is_finite in zip(doubtful, verdicts, strict=True) if not is_finite]
         if bad or sighting.loss_is_bad:
@@ -123,9 +125,7 @@ class Finiteness(Collector):
         sighting = self._sightings.get(call)
         if sighting is None:
             return {}
-        if sighting.node is not None and sighting.operands:
-            return sighting.operands
-        return self._scanner.operands_under([node], call.nodes)
+        return sighting.operands or self._scanner.operands_under([node], call.nodes)
 
     def seen_by_script(self, site: CallSite, tensor: Tensor) -> None:
         """Test a value that the script looked at. If it is not finite, the script may never call backward on it."""

@@ -206,7 +206,10 @@ class GraphWalker:
             if type(node) is AccumulateGrad:
                 tensor = node.variable
                 leaf = leaf_of(tensor)
-                call.reached.append((leaf, tensor))
+                if leaf.is_sharded:
+                    call.reached += _shards_of(leaf)
+                else:
+                    call.reached.append((leaf, tensor))
                 cut_bits |= leaf.value.cut_bits
                 if type(stamp) is Stamp and not stamp.visits:
                     stamp.visits, stamp.token = 1, stamp.site.accumulating  # it saves nothing
@@ -222,6 +225,11 @@ class GraphWalker:
                 if stamp.visits:
                     call.revisited += 1
         call.cut_bits = cut_bits
+
+
+def _shards_of(leaf: Leaf) -> list[tuple[Leaf, Tensor]]:
+    """The local shards that get the gradient of a parameter which FSDP has gathered."""
+    return [(shard, tensor) for shard in leaf.parts or [leaf] if (tensor := shard.value.tensor()) is not None]
 
 
 def _node_of(value: object) -> AutogradNode | None:

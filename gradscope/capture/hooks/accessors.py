@@ -16,6 +16,7 @@ from gradscope.capture.core.context import Context
 from gradscope.capture.hooks.dataflow import Dataflow
 from gradscope.capture.leaves.naming import Naming
 from gradscope.capture.leaves.registry import Leaves
+from gradscope.capture.leaves.state import Leaf, Value
 from gradscope.capture.leaves.values import Values
 from gradscope.capture.stacks.relays import plain_relay, running_debugger
 from gradscope.capture.stacks.sites import CallSite, CallSites
@@ -82,7 +83,10 @@ class Accessors:
         caller: FrameType | None,
     ) -> Any:
         guarded = self._context.guarded
-        if name in ("grad", "grad=") and caller is not None and _is_torch(caller):
+        module = "" if caller is None else str(caller.f_globals.get("__name__"))
+        if name in ("grad", "grad=", "data=") and module.startswith(internals.FSDP_PACKAGE):
+            return function(*args)  # it only moves values between the shards and the gathered parameters
+        if name in ("grad", "grad=") and module.startswith(("torch.optim", "torch.nn")):
             # The commonest calls of all: torch's own loops make several for each parameter, and keep no reference.
             if name == "grad":
                 gradient = function(*args)
@@ -110,7 +114,7 @@ class Accessors:
                 guarded(handler, args[0], _Access(site, args, result, before))
         return result
 
-    def _set_to_none(self, tensor: Tensor, caller: FrameType) -> None:
+    def _set_to_none(self, tensor: Tensor, caller: FrameType | None) -> None:
         self._gradients.note_set_to_none([tensor], self._sites.locate(caller))
 
     def _before(self, name: str, site: CallSite, args: tuple[Any, ...]) -> Any:
@@ -122,7 +126,7 @@ class Accessors:
         elif name == "grad=":
             return args[0].is_leaf and args[0].grad is args[-1]
         elif name == "data=":
-            return internals.storage_of(args[0])
+            return internals.storage_of(args[0]), internals.storage_size(args[0])
         elif name.startswith("requires_grad"):
             return args[0].requires_grad
         elif name == "detach_" and args[0].requires_grad:
@@ -148,7 +152,8 @@ class Accessors:
             self._movement.watch([(self._leaves.of(tensor), tensor)])
 
     def _set_data(self, tensor: Tensor, access: _Access) -> None:
-        if internals.storage_of(tensor) == access.before:
+        storage, size = access.before
+        if internals.storage_of(tensor) == storage:
             return
         site, data = access.site, access.args[-1]
         value, source = self._values.ensure(tensor), self._values.get(data)
@@ -160,7 +165,10 @@ class Accessors:
             value.cut_bits |= source.cut_bits & self._cuts.computed
         if value.gradient_of:
             self._gradients.note_write(value, site, "copy_", tensor, ())
-        self._dataflow.wrote(".data =", site, [tensor], unversioned=True)
+        # Offloading moves a weight's values, or puts an empty placeholder in their place for a while.
+        is_offloading = not (size and internals.storage_size(tensor)) or _is_current_copy(source, value.leaf)
+        if not is_offloading:
+            self._dataflow.wrote(".data =", site, [tensor], unversioned=True)
 
     def _set_requires_grad(self, tensor: Tensor, access: _Access) -> None:
         if tensor.requires_grad == access.before:
@@ -190,5 +198,5 @@ class Accessors:
             self._context.record.watched = True
 
 
-def _is_torch(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("torch.optim", "torch.nn"))
+def _is_current_copy(source: Value | None, leaf: Leaf | None) -> bool:
+    return source is not None and leaf is not None and source.copy_of is leaf and source.order > leaf.updated

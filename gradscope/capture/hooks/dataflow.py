@@ -30,6 +30,7 @@ from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.guard import suspended
 from gradscope.record.facts import CutKind
 
+_MOVES = ("to", "cpu", "cuda", "clone", "pin_memory")
 _FINITENESS_TESTS = ("isnan", "isfinite", "isinf")
 
 
@@ -144,6 +145,10 @@ class Dataflow:
             value = self._note_output(site, output, cut_bits, is_written=bool(targets))
             if is_alias:
                 self._note_alias(operation, value, self._values.get(inputs[0]) or self._values.ensure(inputs[0]))
+            elif (
+                operation.name in _MOVES and output.dtype is inputs[0].dtype and (source := self._values.get(inputs[0]))
+            ):
+                value.copy_of = source.leaf or source.weight_of or source.copy_of
         if site.checkpoint:
             self._checkpoints.note(site, tensors, outputs[0])
 
@@ -191,6 +196,7 @@ class Dataflow:
 
     def _note_output(self, site: CallSite, output: Tensor, cut_bits: int, is_written: bool) -> Value:
         value = self._values.ensure(output)
+        value.copy_of = None
         if value.site is None:
             value.site, value.order = site, self._clock.order
         if is_written and (output.requires_grad or value.weight_of or value.leaf):

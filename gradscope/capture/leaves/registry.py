@@ -12,6 +12,7 @@ from gradscope.capture.core.context import Context
 from gradscope.capture.leaves.histories import Histories
 from gradscope.capture.leaves.state import Leaf, Value
 from gradscope.capture.leaves.values import Values
+from gradscope.capture.torchapi import internals
 from gradscope.record import training
 
 PLAIN_LEAVES_PER_SITE = 64  # further ones that are alive at once share an entry
@@ -32,7 +33,13 @@ class Leaves:
         value = self._values.by_id.get(id(tensor))
         if value is None or value.ref() is not tensor:
             value = self._values.ensure(tensor)
-        return value.leaf or self._enrol(tensor, value)
+        return value.leaf or value.shard or self._enrol(tensor, value)
+
+    def note_gathered(self, gathered: Tensor, sharded: Tensor) -> None:
+        """Let a parameter that FSDP2 has gathered count as its shard, which gets the gradient and the update."""
+        value = self._values.get(gathered) or self._values.ensure(gathered)
+        value.shard = self.of(sharded)
+        value.shard.is_sharded = True
 
     def _enrol(self, tensor: Tensor, value: Value) -> Leaf:
         """Give a tensor its entry. Short-lived leaves that one line makes again and again share one."""
@@ -60,6 +67,8 @@ class Leaves:
             self.unnamed.append(leaf)
             siblings.append(leaf)
         value.leaf = leaf
+        leaf.parts = list(map(self.of, internals.original_parameters(tensor)))
+        leaf.is_sharded = bool(leaf.parts)
         return leaf
 
 

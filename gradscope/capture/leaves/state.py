@@ -30,6 +30,8 @@ class Value:
     order = 0
     cut_bits = 0  # the cuts that it derives from
     leaf: Leaf | None = None  # that it is
+    shard: Leaf | None = None  # the sharded parameter that FSDP2 gathered it from
+    copy_of: Leaf | None = None  # the weight whose values it was given unchanged
     used = False  # a graph has been built on it
     base: Value | None = None  # that it shares memory with
     weight_of: Leaf | None = None  # the leaf that it shares memory with
@@ -71,6 +73,8 @@ class Leaf:
         self.value = value
         self.updated = 0  # when the weight was last written to
         self.history = history
+        self.parts: list[Leaf] = []  # of a flat parameter of FSDP1: the original ones, which the optimizer holds
+        self.is_sharded = False  # the tensor in the graph is not the one that gets the gradient
         self.has_plain_gradients = False  # their values can be read as they are
         self.zeroed = False  # `.grad` was cleared in place and not filled since
         self.grad_tensor_serial = 0

@@ -29,6 +29,7 @@ _CONTEXTS: dict[tuple[str, str | None], Context] = {
     ("torch.optim.optimizer", internals.STEP_WRAPPER): "optimizer",
     ("torch.amp.grad_scaler", None): "scaler",
     ("torch.distributed.fsdp.sharded_grad_scaler", None): "scaler",
+    ("torch.cuda.graphs", "make_graphed_callables"): "graphing",
     ("torch.nn.utils.clip_grad", None): "clipping",
     ("copy", "deepcopy"): "copying",
     ("torch.nn.modules.module", internals.STATE_LOADER): "loading",

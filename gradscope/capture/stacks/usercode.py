@@ -21,6 +21,7 @@ class UserCode:
     def __init__(self, include: tuple[str, ...]) -> None:
         self._include = tuple(f"{package.replace('-', '_')}." for package in include)
         folders = [sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), os.path.dirname(torch.__file__)]
+        folders.append(os.path.dirname(os.__file__))  # on Windows, sysconfig may spell it in another case
         self._library_folders = (PACKAGE_FOLDER, *(folder + os.sep for folder in folders))
         self._verdicts: dict[str, bool] = {}
         self._shown: dict[str, str] = {}

@@ -36,6 +36,8 @@ CHECKPOINT_RECOMPUTATION, STEP_WRAPPER = "recompute_fn", "wrapper"  # inner func
 CLIP_SCALING, PLATEAU_REDUCTION = "_clip_grads_with_norm_", "_reduce_lr"
 DDP_SETUP, DDP_BEFORE_FORWARD = "_ddp_init_helper", "_pre_forward"
 PROFILER_STARTS = ("_prepare_profiler", "_enable_profiler")
+FSDP_PACKAGE, FSDP2_MODULE = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard._fsdp_param"
+_COMPILED_AUTOGRAD_MODULE = "torch._dynamo.compiled_autograd"
 _DEVICE_MODULE = "torch.utils._device"
 
 MISSING: list[tuple[GapKind, str]] = []
@@ -158,6 +160,16 @@ def local_shard(tensor: Tensor) -> Tensor:
     if is_plain(tensor) or not type(tensor).__module__.startswith("torch.distributed"):
         return tensor
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def original_parameters(tensor: Tensor) -> list[Tensor]:
+    """The parameters that are views of one of FSDP1's flat parameters, under `use_orig_params`; else none."""
+    state = vars(tensor)
+    return list(state.get("_params") or ()) if state.get("_is_flat_param") else []
+
+
+def is_compiled_autograd_on() -> bool:
+    return bool(getattr(sys.modules.get(_COMPILED_AUTOGRAD_MODULE), "compiled_autograd_enabled", False))
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

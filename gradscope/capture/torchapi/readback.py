@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.transfers import deliver as deliver
+from gradscope.capture.torchapi.transfers import may_wait
 from gradscope.capture.torchapi.transfers import read as read
 from gradscope.capture.torchapi.transfers import read_later as read_later
 
@@ -27,7 +28,7 @@ def readable(tensor: Tensor) -> Tensor | None:
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() < 2:
         return None
-    if not tensor.is_cpu and (internals.is_lazy(tensor) or internals.is_capturing(tensor)):
+    if not tensor.is_cpu and (internals.is_lazy(tensor) or internals.is_capturing(tensor) or not may_wait()):
         return None
     if tensor.is_sparse:
         return internals.sparse_values(tensor)

@@ -67,6 +67,10 @@ def without_waiting() -> Iterator[None]:
         _Queue.may_wait = True
 
 
+def may_wait() -> bool:
+    return _Queue.may_wait
+
+
 def _read_with_queue(tensors: Sequence[Tensor]) -> list[Any]:
     queued = []
     while _Queue.waiting:
