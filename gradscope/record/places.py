@@ -13,10 +13,10 @@ StackId = int
 
 Context = Literal[
     "checkpoint", "reentrant", "recomputation", "function", "optimizer", "scaler", "clipping", "loading", "sampling",
-    "copying", "scoring",
+    "copying", "scoring", "graphing",
 ]  # fmt: skip
 """A part of torch that a call passed through. `function` is a custom `autograd.Function`, and `scoring` is
-`Distribution.log_prob`."""
+`Distribution.log_prob`. `graphing` is the warm-up of `make_graphed_callables`."""
 
 
 class Span(Struct, frozen=True, array_like=True):

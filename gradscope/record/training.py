@@ -47,6 +47,7 @@ class Parameter(Struct, omit_defaults=True):
     zero_since: int = 0  # the iteration of the first of those
     optimizers: tuple[int, ...] = ()  # indices into `Record.optimizers`
     updated: StackId | None = None  # the latest write by hand after training began
+    gathered_from: ParameterId | None = None  # it is FSDP2's temporary full copy of that sharded parameter
     loaded: bool = False  # filled by `load_state_dict`
     moved: bool = False  # it certainly differs from its value when training began
     unmoved_until: int = 0  # the latest iteration in which it certainly did not; 0 if it was never compared

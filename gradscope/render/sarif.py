@@ -84,7 +84,7 @@ def _program(record: Record) -> Site:
     """A place for a finding that has none, since GitHub refuses a whole upload for one result without a location."""
     command = record.process.command or ("unknown",)
     file = command[1].replace(".", "/") + ".py" if command[0] == "-m" else command[0]
-    return Site(Span(file, 1, 1), "no line of the program's own code is involved")
+    return Site(Span(file, 1, 1), "no line of the program's own code is involved", "used")
 
 
 def _location(site: Site, sources: Sources) -> dict[str, Any]:

@@ -12,8 +12,20 @@ from programs import PRELUDE, programs, run
 
 from devices import stand_in
 
-# The device has no kernel for these, or torch refuses them on any accelerator.
-NOT_ON_DEVICE = ("torch.compile", "sparse", "complex", "cfloat", "LSTM", "GRU", "Generator", "Thread", "jit.")
+# The device has no kernel for these, or torch treats them in another way on any accelerator.
+NOT_ON_DEVICE = (
+    "torch.compile",
+    "sparse",
+    "complex",
+    "cfloat",
+    "LSTM",
+    "GRU",
+    "Generator",
+    "Thread",
+    "jit.",
+    "scaled_dot_product",
+    "on a prediction",
+)
 
 STEPS = """
 blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.ReLU()) for _ in range(32))
@@ -66,10 +78,10 @@ def outcome(result):
 
 
 def compare_tables():
-    """For each program of the rule tables that ends alike on both devices, its two outcomes."""
+    """For each program of the rule tables, its outcomes on the CPU and on the device."""
     outcomes = {}
     for title, body in table_programs():
-        if not any(word in body for word in NOT_ON_DEVICE):
+        if not any(word in title + body for word in NOT_ON_DEVICE):
             outcomes[title] = [outcome(run_on(device, body)) for device in ("cpu", stand_in.NAME)]
     return outcomes
 

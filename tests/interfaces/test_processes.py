@@ -106,3 +106,13 @@ def test_forks_record_and_data_loader_workers_do_not(project):
     assert sorted(record["iterations"] for record in records) == [0, 2, 3, 4]
     assert not project.report()["incomplete"]
     assert traced.stderr.count("report.html") == 1
+
+
+def test_stop_on_ends_the_ranks_that_wait_in_a_collective(project):
+    project.write(
+        "train.py", RANKS.replace("total += loss", "total += loss if rank else loss.item()").replace("(1,)", "(2,)")
+    )
+    traced = project.trace("--stop-on", "graph-growth", "train.py")
+    assert (traced.returncode, "Traceback" in traced.stderr) == (0, False), traced.stderr
+    assert ranks_by_code(project.report()) == {"graph-growth": [1]}
+    assert "was killed" not in traced.stderr

@@ -37,7 +37,7 @@ def test_text_that_is_not_unicode_does_not_lose_the_record(tmp_path):
 )
 def test_damaged_json(tmp_path, content):
     store.record_path(tmp_path, "0" * 12, 1).write_bytes(content)
-    with pytest.raises(GradscopeError, match=r"record-0+-1\.json is damaged"):
+    with pytest.raises(GradscopeError, match=r"record-0+-1-\w+\.json is damaged"):
         latest_run(tmp_path)
 
 
@@ -130,3 +130,35 @@ def test_a_deleted_ledger_is_named_as_the_cause(tmp_path):
         OutputFolder(tmp_path).prepare()
     (tmp_path / "report.json").unlink()
     OutputFolder(tmp_path).prepare()
+
+
+def test_tasks_that_start_together_share_a_folder(tmp_path, monkeypatch):
+    OutputFolder(tmp_path).write({"report.json": b"{}", "report.html": b""})
+    lexists = os.path.lexists
+
+    def while_another_task_prepares(path):
+        found = lexists(path)
+        monkeypatch.undo()
+        OutputFolder(tmp_path).prepare()
+        return found
+
+    monkeypatch.setattr(os.path, "lexists", while_another_task_prepares)
+    OutputFolder(tmp_path).prepare()
+    assert not (tmp_path / "report.json").exists()
+
+
+def test_a_file_that_a_reader_holds_is_replaced_when_it_is_free(tmp_path, monkeypatch):
+    def refuse_once(*_paths):
+        monkeypatch.undo()
+        raise PermissionError
+
+    monkeypatch.setattr(os, "replace", refuse_once)
+    write_atomically(tmp_path / "record.json", b"new")
+    assert (tmp_path / "record.json").read_bytes() == b"new"
+
+
+def test_equal_process_ids_on_two_machines_get_two_records(tmp_path, monkeypatch):
+    for machine in ("a", "b"):
+        monkeypatch.setattr(platform, "node", lambda machine=machine: machine)
+        store.save(Record(), store.record_path(tmp_path, "0" * 12, 7))
+    assert len(store.record_files(tmp_path)) == 2

@@ -14,6 +14,7 @@ from gradscope.record.model import Record
 
 MOST_LINES_WITH_GRAPHS = 64
 MOST_LATER_GRAPHS = 4  # of one line
+_COMPILED_AUTOGRAD = "under compiled autograd only the start and the end of the backward pass are seen"
 _LAZY = "lazy tensors, as on XLA, are not read: NaN, gradient norms and weight updates are not checked"
 _COMPILED = "inside torch.compile regions single operations are not seen, only the region as a whole"
 
@@ -49,6 +50,8 @@ class CallSummaries(Collector):
                 leaf.facts.differentiated = True
         if not call.is_on_cpu and call.reached and internals.is_lazy(call.reached[0][1]):
             self._gaps.note("values", _LAZY)
+        if internals.is_compiled_autograd_on():
+            self._gaps.note("compiled-autograd", _COMPILED_AUTOGRAD)
         if call.compiled:
             self._gaps.note("compiled-region", _COMPILED)
 

@@ -73,7 +73,7 @@ class GradientFlow(Collector):
         pending = _Pending(replace(call.facts, graph=self._graph_of(call)), len(call.nodes), call.loss_scale())
         for index, node in enumerate(call.nodes):
             if call.kinds[index] is not internals.AccumulateGrad:
-                call.cleanups.append(node.register_hook(partial(self._after_node, pending, node, index)).remove)
+                call.hook(node, partial(self._after_node, pending, node, index))
         self._pending[call] = pending
         call.cleanups.append(partial(self._pending.pop, call))
 

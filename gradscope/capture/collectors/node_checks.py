@@ -95,7 +95,7 @@ class NodeChecks:
             readback.deliver()
             self._scan_under_nonfinite_operands(call, sighting)
         for index in chosen:
-            call.cleanups.append(call.nodes[index].register_hook(self._hook(call, sighting, index)).remove)
+            call.hook(call.nodes[index], self._hook(call, sighting, index))
 
     def conclude(self, call: BackwardCall, sighting: Sighting) -> None:
         """Go through what the hooks left on the device, as they would have on the CPU."""

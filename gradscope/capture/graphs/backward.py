@@ -62,10 +62,16 @@ class BackwardCall:
         self.form = 0  # equal for calls whose graphs have the same operations from the same lines
         self.gradients: list[tuple[Leaf | None, Tensor]] = []  # once it has run: the filled `.grad`s, or its results
         self.cleanups: list[Callable[[], object]] = []  # run when the call is over, however it ends
+        self._may_hook = not internals.is_compiled_autograd_on()  # it would compile the hooks into its graph
         self._graph: Graph | None = None
         self._losses: list[complex] | None = None
         self._loss_scale = 1.0
         self._norms: list[tuple[Leaf | None, Tensor, float]] | None = None
+
+    def hook(self, node: AutogradNode, after_node: Callable[[Any, Any], None]) -> None:
+        """Call a function with a node's results and with the gradients that it received, in this call only."""
+        if self._may_hook:
+            self.cleanups.append(node.register_hook(after_node).remove)
 
     def graph(self) -> Graph:
         if self._graph is None:

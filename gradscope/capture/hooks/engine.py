@@ -78,6 +78,8 @@ class Engine:
             if torch.compiler.is_compiling() or internals.is_compiling() or not context.is_observing():
                 return original(outputs, *args, **kwargs)
             site = context.guarded(self._sites.locate, sys._getframe()) or self._sites.unknown
+            if "graphing" in site.stack.within:  # its gradients are uninitialised memory
+                return original(outputs, *args, **kwargs)
             self._loop.before_backward(site, self._gradients.last_update)
             self._loop.announce()
             with suspended():
@@ -119,9 +121,12 @@ class Engine:
         outer_site, thread.site = thread.site, None
         self._clock.backward_depth += 1
         Stamp.shown.clear()
-        restore_modes = self._mode_stack.enter_backward(observed=call is not None and not call.compiled)
+        is_compiled = internals.is_compiled_autograd_on()  # it would trace the observer, and may refuse anomaly mode
+        observed = call is not None and not (call.compiled or is_compiled)
+        restore_modes = self._mode_stack.enter_backward(observed)
         try:
-            return self._stamper.run_engine(call is not None and call.facts.create_graph, engine, args, kwargs)
+            without_stamps = is_compiled or (call is not None and call.facts.create_graph)
+            return self._stamper.run_engine(without_stamps, engine, args, kwargs)
         finally:
             if restore_modes:
                 restore_modes()

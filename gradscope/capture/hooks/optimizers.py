@@ -144,7 +144,7 @@ class Optimizers:
         return tracked
 
     def _update_members(self, tracked: _Tracked, parameters: list[Tensor]) -> None:
-        members = list(map(self._leaves.of, parameters))
+        members = list(map(self._leaves.held_as, parameters))
         if members != tracked.members:
             tracked.members = members
             for leaf in members:

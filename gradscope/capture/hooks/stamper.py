@@ -55,14 +55,14 @@ class Stamper:
         self._is_installed = True
         self._apply()
 
-    def run_engine(self, create_graph: bool, engine: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def run_engine(self, without_stamps: bool, engine: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a backward call with the warnings and the messages that it would have without gradscope."""
         is_ours = not self._context.script_wants_anomaly_mode
         # Not through `warnings.filterwarnings`, which would make warnings that were shown once appear again.
         filters: Any = warnings.filters if is_ours else []
         filters.insert(0, _ANOMALY_WARNING)
         try:
-            if not create_graph:
+            if not without_stamps:
                 return engine(*args, **kwargs)
             # Nodes made under anomaly mode point back at the node that made them, which can close a cycle.
             with self._paused():

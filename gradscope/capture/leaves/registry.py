@@ -33,7 +33,16 @@ class Leaves:
         value = self._values.by_id.get(id(tensor))
         if value is None or value.ref() is not tensor:
             value = self._values.ensure(tensor)
-        return value.leaf or value.shard or self._enrol(tensor, value)
+        return value.shard or value.leaf or self._enrol(tensor, value)
+
+    def held_as(self, tensor: Tensor) -> Leaf:
+        """The leaf that an optimizer holds. Unlike a graph, it gains nothing from a gathered copy of a shard."""
+        leaf = self.of(tensor)
+        if not leaf.is_sharded or (value := self._values.get(tensor)) is None or value.shard is None:
+            return leaf
+        copy = value.leaf or self._enrol(tensor, value)
+        copy.facts.gathered_from = leaf.id
+        return copy
 
     def note_gathered(self, gathered: Tensor, sharded: Tensor) -> None:
         """Let a parameter that FSDP2 has gathered count as its shard, which gets the gradient and the update."""

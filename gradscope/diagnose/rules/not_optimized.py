@@ -37,7 +37,9 @@ _INPUT = Excuse("dismissed", "the tensor is no nn.Parameter, and inputs often re
 _WRAPS_COMPUTED = Excuse("dismissed", "nn.Parameter wraps a value that trained weights compute, which is graph-cut")
 _NEVER_CLEARED = Excuse("note", "the optimizer never clears the gradients either, so it may not be meant to run yet")
 
-Way = Literal["detached-alias", "unregistered", "converted", "input", "no-step", "late", "other-copy", "left-out"]
+Way = Literal[
+    "gathered", "detached-alias", "unregistered", "converted", "input", "no-step", "late", "other-copy", "left-out"
+]
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -137,6 +139,10 @@ def _is_part_of_forward(evidence: Evidence, stack: StackId) -> bool:
 def _classify(evidence: Evidence, index: ParameterId, idle: set[ParameterId]) -> Unapplied:
     record, stepping = evidence.record, evidence.stepping_optimizers
     parameter = record.parameters[index]
+    for copy, other in enumerate(record.parameters):
+        if other.gathered_from == index and not parameter.optimizers:
+            span = evidence.span(record.optimizers[other.optimizers[0]].born)
+            return Unapplied("gathered", other.optimizers[0], span, frozenset({copy}))
     originals = _originals_of(evidence, parameter, idle)
     if originals:
         optimizer = record.parameters[min(originals)].optimizers[0]
@@ -227,6 +233,16 @@ class _Wording:
     remedy: Remedy | str
 
 
+def _word_gathered(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    name, born = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer].born
+    why = f"`{name}` holds FSDP's temporary full copies, and the gradients go to the shards"
+    cause = evidence.site(born, "a forward pass without backward has left the model unsharded here", "optimizer")
+    remedy = (
+        f"call {first.model or 'model'}.reshard() before this line, or create `{name}` before the first forward pass"
+    )
+    return _Wording(why, why, cause, remedy)
+
+
 def _word_detached_alias(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
     why = "the gradients are assigned to detached aliases of the parameters"
     cause = evidence.site(None, "this tensor is not the one that the optimizer holds", "stored", None, unapplied.span)
@@ -288,6 +304,7 @@ def _word_left_out(evidence: Evidence, unapplied: Unapplied, first: Parameter) -
 
 
 _WORDINGS: dict[Way, Callable[[Evidence, Unapplied, Parameter], _Wording]] = {
+    "gathered": _word_gathered,
     "detached-alias": _word_detached_alias,
     "unregistered": _word_unregistered,
     "converted": _word_converted,
