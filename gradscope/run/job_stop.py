@@ -8,6 +8,7 @@ time, so that none fails on a closed connection.
 from __future__ import annotations
 
 import _thread
+import inspect
 import os
 import sys
 import time
@@ -51,6 +52,8 @@ class JobStop:
             with suppress(OSError):
                 self._path.touch()
         self._wait_to_leave()
+        with suppress(OSError):
+            self._path.unlink()
 
     def leave_to_main_thread(self) -> None:
         """Keep the polling thread from ending the process. If it is doing so already, this never returns."""
@@ -74,7 +77,7 @@ class JobStop:
             sys.stdout.flush()
             self._wait_to_leave()
         finally:
-            os._exit(status)
+            inspect.unwrap(os._exit)(status)  # gradscope's own wrapper would conclude again
 
     def _wait_to_leave(self) -> None:
         assert self.requested_at is not None

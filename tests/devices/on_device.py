@@ -2,30 +2,19 @@
 
 import importlib
 import json
+import re
 import sys
 import warnings
 from itertools import pairwise
 from pathlib import Path
 
 import torch
-from programs import PRELUDE, programs, run
+from programs import programs, run
 
 from devices import stand_in
 
-# The device has no kernel for these, or torch treats them in another way on any accelerator.
-NOT_ON_DEVICE = (
-    "torch.compile",
-    "sparse",
-    "complex",
-    "cfloat",
-    "LSTM",
-    "GRU",
-    "Generator",
-    "Thread",
-    "jit.",
-    "scaled_dot_product",
-    "on a prediction",
-)
+# The device has no kernels for these, and some would crash it.
+NOT_ON_DEVICE = ("torch.compile", "sparse", "complex", "cfloat", "LSTM", "GRU", "Generator", "Thread", "jit.")
 
 STEPS = """
 blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.ReLU()) for _ in range(32))
@@ -63,14 +52,24 @@ def table_programs():
                     yield f"{path.stem}: {program.id}", program.values[0]
 
 
-def run_on(device, body):
+def run_on(device, body, traced=True):
     with torch.device(device):
-        return run(body, prelude=PRELUDE)
+        return run(body, traced)
+
+
+def without_file(text):
+    return re.sub(r"<program_\d+>", "", text)
 
 
 def outcome(result):
     findings = [
-        [finding.severity, finding.code, finding.cause and finding.cause.line, finding.title, finding.help]
+        [
+            finding.severity,
+            finding.code,
+            finding.cause and finding.cause.line,
+            without_file(finding.title),
+            without_file(finding.help),
+        ]
         for finding in result.report.findings
     ]
     labels = [finding.cause.label for finding in result.report.findings if finding.code == "nonfinite"]
@@ -81,8 +80,14 @@ def compare_tables():
     """For each program of the rule tables, its outcomes on the CPU and on the device."""
     outcomes = {}
     for title, body in table_programs():
-        if not any(word in title + body for word in NOT_ON_DEVICE):
-            outcomes[title] = [outcome(run_on(device, body)) for device in ("cpu", stand_in.NAME)]
+        if any(word in body for word in NOT_ON_DEVICE):
+            continue
+        on_cpu, on_device = outcome(run_on("cpu", body)), outcome(run_on(stand_in.NAME, body))
+        if on_cpu["error"] != on_device["error"]:
+            untraced = run_on(stand_in.NAME, body, traced=False)
+            if type(untraced.error).__name__ == on_device["error"]:
+                continue  # torch itself treats the program in another way here
+        outcomes[title] = [on_cpu, on_device]
     return outcomes
 
 

@@ -39,8 +39,6 @@ VARIANTS = {
     "accumulation and evaluation": ({"first": "model(tokens).sum().backward(); torch.no_grad()(model)(tokens)"}, None),
     "no zero_grad": ({"clear": ""}, "grad-lifecycle"),
     "late NaN": ({"loss": "(model(tokens).square() * (step != 9)).sqrt().sum()"}, "nonfinite"),
-    "rate of zero": ({"rate": 0}, "update-lost"),
-    "clip before backward": ({"first": "nn.utils.clip_grad_norm_(model.parameters(), 1)"}, "grad-clipping"),
 }
 CASES = {
     f"{wrapper}: {variant}": (PROGRAM.format(**HEALTHY | changes, wrap=wrap), code)

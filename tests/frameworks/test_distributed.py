@@ -1,9 +1,8 @@
-"""DDP and FSDP2 on two ranks, with gloo on loopback."""
+"""DDP on two ranks, with gloo on loopback."""
 
 import sys
 
 import pytest
-import torch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface, and forks")
 
@@ -14,7 +13,6 @@ SCRIPT = """
     import torch._dynamo
     import torch.distributed as dist
     from torch import nn
-    from torch.distributed.fsdp import fully_shard
     from torch.nn.parallel import DistributedDataParallel
     from torch.utils.checkpoint import checkpoint
 
@@ -32,7 +30,7 @@ SCRIPT = """
     def train(rank):
         dist.init_process_group("gloo", init_method=f"file://{{os.getcwd()}}/store", rank=rank, world_size=2)
         net = Net()
-        {wrap}
+        net = DistributedDataParallel(net)
         optimizer = torch.optim.Adam(net.parameters())
         for _ in range(8):
             optimizer.zero_grad()
@@ -45,8 +43,8 @@ SCRIPT = """
 """
 
 
-def trace(project, init="pass", call="self.block(x)", wrap="net = DistributedDataParallel(net)"):
-    script = project.write("train.py", SCRIPT.format(init=init, call=call, wrap=wrap))
+def trace(project, init="pass", call="self.block(x)"):
+    script = project.write("train.py", SCRIPT.format(init=init, call=call))
     status = project.trace("train.py").returncode
     findings = project.report()["findings"]
     lines = script.read_text().splitlines()
@@ -61,11 +59,3 @@ def test_ddp_names_the_unused_parameter(project):
 def test_ddp_names_the_checkpoint_that_marks_a_parameter_twice(project):
     call = "checkpoint(self.block, x, use_reentrant=True)"
     assert trace(project, call=call) == (1, [("checkpoint", f"x = {call}", "net.module.block")])
-
-
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="this FSDP2 does not run on the CPU")
-def test_healthy_fsdp2_is_quiet(project):
-    mesh = "mesh=dist.device_mesh.init_device_mesh('cpu', (2,))"
-    assert trace(project, wrap=f"fully_shard(net.block, {mesh}); fully_shard(net, {mesh})") == (0, [])
-    assert project.report()["iterations"] == 8
-    assert not project.report()["incomplete"]

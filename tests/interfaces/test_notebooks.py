@@ -5,6 +5,7 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from gradscope.api.notebook.cells import code_cells
 from gradscope.cli import programs
 from gradscope.errors import GradscopeError
 
@@ -76,3 +77,8 @@ def test_without_ipython_the_message_says_what_to_install(project, monkeypatch):
     monkeypatch.setattr(programs, "find_spec", lambda name: None)
     with pytest.raises(GradscopeError, match="pip install ipython"):
         programs.checked_command("trace", [str(notebook)], is_module=False)
+
+
+def test_a_cell_that_is_tagged_to_be_skipped_is_not_run(project):
+    cells = [new_code_cell("input()", metadata={"tags": ["skip-execution"]}), new_code_cell("x = 1")]
+    assert code_cells(project.write("train.ipynb", nbformat.writes(new_notebook(cells=cells)))) == {2: "x = 1"}

@@ -1,4 +1,9 @@
+import runpy
 from xml.etree import ElementTree
+
+import pytest
+
+from gradscope import pytest_plugin
 
 TESTS = """
     import unittest
@@ -80,3 +85,8 @@ def test_without_the_flag_nothing_is_loaded(project):
     )
     result = project.python("-m", "pytest", "--strict-markers")
     assert result.returncode == 0, result.stdout
+
+
+def test_the_plugin_loads_under_a_pluggy_without_new_style_wrappers(monkeypatch):
+    monkeypatch.setattr(pytest, "hookimpl", None)
+    assert "pytest_addoption" in runpy.run_path(pytest_plugin.__file__)

@@ -1,12 +1,14 @@
 """Records on disk, and which of them make one run."""
 
 import json
+import os
+import platform
 
 import pytest
 
 from gradscope.errors import GradscopeError
 from gradscope.record import facts, store
-from gradscope.record.folder import OutputFolder
+from gradscope.record.folder import OutputFolder, write_atomically
 from gradscope.record.graph import Backward, Graph, Node
 from gradscope.record.model import FORMAT, Process, Record
 from gradscope.record.places import Stack

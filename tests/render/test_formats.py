@@ -92,6 +92,20 @@ def test_sarif_counts_columns_in_characters_from_one():
     assert region == {"startLine": 1, "endLine": 1, "startColumn": 6, "endColumn": 10}
 
 
+def test_sarif_has_what_github_requires():
+    def artifact(result):
+        return result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"]
+
+    unplaced = report_of(Record(process=Process(command=("-m", "package.train"))), finding_with(cause=None))
+    (run,) = sarif_data(unplaced)["runs"]
+    assert artifact(run["results"][0]) == "package/train.py"
+    (rule,) = run["tool"]["driver"]["rules"]
+    assert rule["fullDescription"]["text"].startswith(rule["shortDescription"]["text"])
+    (in_notebook,) = sarif_data(report_at("/project/notes.ipynb, cell 2"))["runs"][0]["results"]
+    assert artifact(in_notebook) == "notes.ipynb"
+    assert in_notebook["locations"][0]["message"]["text"].startswith("cell 2, line 1")
+
+
 def test_sarif_says_when_nothing_was_checked():
     (invocation,) = sarif_data(report_of(Record(internal_errors=["KeyError"])))["runs"][0]["invocations"]
     fault, unseen = (notice["message"]["text"] for notice in invocation["toolExecutionNotifications"])
