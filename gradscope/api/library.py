@@ -146,12 +146,13 @@ class Drawing:
         path.write_bytes(draw_record(self._record, GraphOptions(), _FORMATS[path.suffix.lower()]))
 
 
-def watch(*, ignore: Iterable[str] = (), include: Iterable[str] = ()) -> Run:
+def watch(*, ignore: Iterable[str] = (), include: Iterable[str] = (), sample: bool | None = None) -> Run:
     """Trace a block: `with gradscope.watch() as run:`. Afterwards everything in torch is as it was.
 
     `ignore` lists finding codes to silence, and `include` installed packages that count as your own code.
+    With `sample`, only windows of iterations are observed, as under `gradscope trace --sample`.
     """
-    return Run(Watching(ignore, include))
+    return Run(Watching(ignore, include, sample=sample))
 
 
 def draw(tensor: Tensor) -> Drawing:

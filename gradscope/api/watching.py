@@ -19,11 +19,16 @@ class Watching:
     """A process has one tracer at a time, so inside another trace this shares what that one observes."""
 
     def __init__(
-        self, ignore: Iterable[str] = (), include: Iterable[str] = (), settings: Settings | None = None
+        self,
+        ignore: Iterable[str] = (),
+        include: Iterable[str] = (),
+        settings: Settings | None = None,
+        sample: bool | None = None,
     ) -> None:
         settings = settings or load_settings(Path())
         self._ignore = (*settings.ignore, *checked_codes(ignore, "ignore"))
-        self._options = TraceOptions((*settings.include, *([include] if isinstance(include, str) else include)))
+        packages = (*settings.include, *([include] if isinstance(include, str) else include))
+        self._options = TraceOptions(packages, sample=settings.sample if sample is None else sample)
         self._directory = os.getcwd()
         self._run_id = os.urandom(6).hex()
         self._started = time.time()

@@ -35,7 +35,7 @@ class Loop:
         self._latest_backward: dict[CallSite, int] = {}  # when each line last called backward
         self._latest_step: dict[int, tuple[CallSite, int, int]] = {}  # by optimizer: line, iteration and nodes made
         self._is_by_hand = False
-        self._nodes_at_step_by_hand = 0
+        self._nodes_between_iterations = 0
         self._stopped_at: int | None = None
         self._guessed_iteration = 0  # it began in code that had not run before, such as a notebook's next cell
 
@@ -47,7 +47,7 @@ class Loop:
         clock = self._clock
         if self.last_update_site is not None or clock.backward_depth:
             return clock.iteration
-        if clock.nodes == self._nodes_at_step_by_hand or clock.iteration == self._guessed_iteration:
+        if clock.nodes == self._nodes_between_iterations or clock.iteration == self._guessed_iteration:
             return clock.iteration - 1
         return clock.iteration
 
@@ -89,6 +89,24 @@ class Loop:
         if not self._clock.backward_depth:
             self._note_update_site(site)
 
+    def quiet_backward(self, site: CallSite, has_new_nodes: bool, may_be_last: bool) -> None:
+        """A backward call is about to run in an iteration whose operations are not seen."""
+        if has_new_nodes:
+            self.before_unobserved_node(site)
+        if may_be_last:
+            self._note_update_site(site)
+
+    def end_after_step(self) -> None:
+        """End the iteration at a step that is known to be its last call. The announcement has to wait."""
+        if not self._is_by_hand:
+            self.unannounced.append(self._clock.iteration)
+            self._close_iteration()
+            self._nodes_between_iterations = self._clock.nodes
+
+    @property
+    def is_between_iterations(self) -> bool:
+        return self._clock.nodes == self._nodes_between_iterations and self.last_update_site is None
+
     def step_by_hand(self) -> None:
         """End an iteration for `gradscope.step()`. From the first such call on, none is inferred."""
         if not self._is_by_hand:
@@ -97,7 +115,7 @@ class Loop:
         self._is_by_hand, self.last_update_site, self._guessed_iteration = True, None, 0
         self._end(1)
         self.announce()
-        self._nodes_at_step_by_hand = self._clock.nodes
+        self._nodes_between_iterations = self._clock.nodes
 
     def announce(self) -> None:
         """Tell the listener of the iterations that are over, and close them. It may end the script from here."""
@@ -151,8 +169,9 @@ class Loop:
 
     def _close_iteration(self) -> None:
         iteration = self._clock.iteration
-        with suspended():
-            self._collectors.iteration_ended(iteration)
+        if not self._context.quiet:
+            with suspended():
+                self._collectors.iteration_ended(iteration)
         if self.last_update_site is not None:
             self._loop_ends.add(self.last_update_site)
         self.last_update_site = None

@@ -11,3 +11,4 @@ class TraceOptions:
     keep_iterations: tuple[int, ...] = ()  # whose graphs are kept, beside the first and the last
     loss_log: str | None = None  # a folder: each rank's file gets a line `iteration loss` for each backward call
     study: str | None = None  # "check" or "memory": adds the collectors of that command, which only a trial can afford
+    sample: bool = False  # observe only windows of iterations, and one around each that is to be kept

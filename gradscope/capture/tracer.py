@@ -66,6 +66,7 @@ from gradscope.capture.hooks.module_modes import ModuleModeHooks
 from gradscope.capture.hooks.observer import Observer
 from gradscope.capture.hooks.optimizers import Optimizers
 from gradscope.capture.hooks.parameters import ParameterHooks
+from gradscope.capture.hooks.sampler import Sampler
 from gradscope.capture.hooks.sharding import Sharding
 from gradscope.capture.hooks.stamper import Stamper
 from gradscope.capture.hooks.training_tools import TrainingTools
@@ -77,6 +78,7 @@ from gradscope.capture.leaves.values import Values
 from gradscope.capture.loop import Loop
 from gradscope.capture.memory.meter import Meter
 from gradscope.capture.options import TraceOptions
+from gradscope.capture.schedule import Schedule
 from gradscope.capture.stacks.sites import CallSites
 from gradscope.capture.stacks.usercode import UserCode
 from gradscope.capture.stacks.variables import Variables
@@ -88,6 +90,7 @@ from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.patches import Patches
 from gradscope.capture.torchapi.transfers import without_waiting
 from gradscope.capture.torchapi.walk import walk
+from gradscope.record.gaps import Gap
 from gradscope.record.graph import Backward
 from gradscope.record.model import Record
 
@@ -212,6 +215,11 @@ class Tracer:
         if meter:
             self._hooks.append(Metering(context, meter))
 
+        self._schedule = Schedule(options.keep_iterations)
+        self._sampler = Sampler(context, clock, sites, loop, mode_stack, stamper, self._schedule, gradients.forget_all)
+        if options.sample:
+            self._hooks.append(self._sampler)
+
         self._patches = Patches(gaps)
         self._context, self._clock, self._user, self._sites = context, clock, user, sites
         self._naming = naming
@@ -237,6 +245,7 @@ class Tracer:
         Tracer.attached[:] = [tracer for tracer in Tracer.attached if tracer is not self]
 
     def note_exception(self, error: BaseException) -> None:
+        self._sampler.count_nodes()
         self._context.guarded(self._failures.at_exit, error)
 
     def rename_source(self, filename: str, shown: str) -> None:
@@ -276,17 +285,23 @@ class Tracer:
     def snapshot(self) -> Record:
         context, iterations = self._context, self.iterations
         context.guarded(context.is_distributed)
-        record = replace(context.record, process=copy.deepcopy(context.record.process))
-        record.iterations, record.nodes = iterations, self._clock.nodes
-        record.observed = [(1, iterations)] if iterations else []
-        record.training_threads = max(len(self._loop.training_threads), 1)
         with suspended():
             context.guarded(readback.deliver)
+        record = replace(context.record, process=copy.deepcopy(context.record.process))
+        record.iterations, record.nodes = iterations, self._clock.nodes
+        record.observed = self._schedule.observed(iterations, context.quiet)
+        record.training_threads = max(len(self._loop.training_threads), 1)
+        with suspended():
             self._collectors.snapshot(record)
         record.module_classes = dict(self._naming.classes)
         record.histories = self._histories.so_far(self._leaves.all)
         record.sources, record.stacks = dict(self._user.sources), list(self._sites.stacks)
         record.gaps, record.internal_errors = context.gaps.so_far(), list(context.record.internal_errors)
+        if record.observed_iterations < iterations:
+            message = f"--sample observed {record.observed_iterations:,} of the {iterations:,} iterations in full"
+            record.gaps.append(
+                Gap("quiet-iterations", dropped=iterations - record.observed_iterations, message=message)
+            )
         return record
 
     def record_of(self, tensor: Tensor) -> Record:

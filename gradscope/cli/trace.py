@@ -33,7 +33,11 @@ def trace(
         list[str] | None, Option(metavar="PACKAGE", help="Count this installed package as your own code.")
     ] = None,
     keep_iteration: Annotated[
-        list[int] | None, Option(metavar="N", min=1, help="Keep this iteration's graph for `gradscope graph`.")
+        list[int] | None,
+        Option(metavar="N", min=1, help="Keep this iteration's graph for `gradscope graph`, and observe it."),
+    ] = None,
+    sample: Annotated[
+        bool | None, Option("--sample/--no-sample", help="For long jobs: observe only windows of iterations.")
     ] = None,
 ) -> None:
     """Run a script as Python would, and explain its autograd faults.
@@ -59,5 +63,6 @@ def trace(
             ignore=(*settings.ignore, *checked_codes(ignore or (), "--ignore")),
             include=(*settings.include, *(include or ())),
             keep_iterations=tuple(keep_iteration or ()),
+            sample=settings.sample if sample is None else sample,
         )
     )

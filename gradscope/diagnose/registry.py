@@ -36,6 +36,7 @@ from gradscope.diagnose.rules import (
     out_of_memory,
     spent_rates,
     stale_graph,
+    unobserved,
     unrun_clips,
     unsynced_gradients,
     unused_input,
@@ -48,6 +49,7 @@ from gradscope.record.facts import Failure
 
 # The first rule that recognises an exception explains it.
 CRASH_RULES: tuple[Callable[[Evidence, Failure], Finding | None], ...] = (
+    unobserved.explain,
     out_of_memory.explain,
     double_backward.explain,
     stale_graph.explain,
@@ -69,6 +71,7 @@ CRASH_RULES: tuple[Callable[[Evidence, Failure], Finding | None], ...] = (
 # Findings of one severity are shown in this order, so causes come before their usual symptoms.
 SILENT_RULES: tuple[Rule[Any], ...] = (
     *nonfinite.RULES,
+    *unobserved.RULES,
     *checkpoint.RULES,
     *stale_graph.RULES,
     *graph_growth.RULES,

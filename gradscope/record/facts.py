@@ -205,6 +205,15 @@ class Nonfinite(Struct, omit_defaults=True):
     streak: int = 1  # the most backward calls in a row
 
 
+class UnobservedNonfinite(Struct, omit_defaults=True):
+    """The latest time that the loss turned NaN or infinite in an iteration that `--sample` did not observe."""
+
+    stack: StackId  # of the backward call
+    iteration: int
+    count: int = 1  # how often it has turned so
+    recovered: bool = False  # a later loss of that line was finite
+
+
 class SegmentRun(Struct, omit_defaults=True):
     operations: dict[StackId, list[Shape]] = {}  # the latest distinct shapes of each line's results
     parameters: dict[ParameterId, int] = {}  # uses
@@ -251,6 +260,7 @@ class Failure(Struct, omit_defaults=True):
     iteration: int
     op: str = ""
     fatal: bool = False
+    unobserved: bool = False  # it was raised in an iteration that `--sample` did not observe
     count: int = 1
     in_place: bool = False
     operands: tuple[TensorFacts, ...] = ()  # the roots, for a backward call

@@ -33,6 +33,7 @@ GapKind = Literal[
     "nan-hooks",
     "nan-scans",
     "operations",
+    "quiet-iterations",
     "step-effects",
     "spikes",
     "timeline",

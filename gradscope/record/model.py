@@ -84,6 +84,7 @@ class Record(Struct):
     kept_gradients: list[facts.KeptGradient] = []
     blockages: list[facts.Blockage] = []
     nonfinite: list[facts.Nonfinite] = []
+    unobserved_nonfinite: facts.UnobservedNonfinite | None = None
     segments: list[facts.Segment] = []
     compiled: list[facts.CompiledOp] = []
     failures: list[facts.Failure] = []

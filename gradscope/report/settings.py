@@ -23,6 +23,7 @@ _VALUES = {
     "ignore": 'a list of finding codes, such as ["graph-cut"]',
     "include": 'a list of packages, such as ["timm"]',
     "fail-on": '"error" or "warning"',
+    "sample": "true or false",
 }
 
 
@@ -30,6 +31,7 @@ class Settings(msgspec.Struct, frozen=True, rename="kebab", forbid_unknown_field
     ignore: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     fail_on: Literal["error", "warning"] | None = None
+    sample: bool = False
 
 
 def load_settings(*starts: Path) -> Settings:

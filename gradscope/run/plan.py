@@ -28,6 +28,7 @@ class Plan:
     keep_iterations: tuple[int, ...] = ()
     loss_log: str | None = None
     study: str | None = None  # as in `TraceOptions`
+    sample: bool = False
 
     @staticmethod
     def inherited() -> Plan | None:

@@ -28,7 +28,7 @@ class Recorder:
         self._terminal = terminal
         self._report = report
         self._tracing = TracerHandle.current = TracerHandle(
-            TraceOptions(plan.include, plan.keep_iterations, plan.loss_log, plan.study), self._on_iteration
+            TraceOptions(plan.include, plan.keep_iterations, plan.loss_log, plan.study, plan.sample), self._on_iteration
         )
         self._progress = Progress(plan, terminal)
         self._pace = Pace(urgent=bool(plan.stop_on))

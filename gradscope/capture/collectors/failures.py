@@ -141,8 +141,10 @@ class Failures(Collector):
         if failure is None and isinstance(error, Exception):
             self._post_mortem(error)
             failure = self._log.cause_of(error)
+        if failure is None and self._context.quiet and classify(str(error)) is not FailureKind.OTHER:
+            failure = self._log.open(error, self._stack(entries_of(error)), "")
         if failure is not None:
-            failure.fatal = True
+            failure.fatal, failure.unobserved = True, self._context.quiet
 
     def _post_mortem(self, error: Exception) -> None:
         """Gather what is left of an error that passed through neither an operation nor the engine."""

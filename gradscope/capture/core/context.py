@@ -19,7 +19,7 @@ from gradscope.process.tracebacks import PACKAGE_FOLDER, print_if_debugging
 from gradscope.record.model import Record
 
 Result = TypeVar("Result")
-ReasonToLeave = Literal["step", "zero_grad", "compiled", "new thread"]
+ReasonToLeave = Literal["step", "zero_grad", "compiled", "new thread", "quiet"]
 MOST_INTERNAL_ERRORS = 100  # after these the tracer only passes calls on
 
 
@@ -38,13 +38,14 @@ class Context:
         self.gaps = gaps
         self.thread = ThreadState()
         self.active = True
+        self.quiet = False  # `--sample` is between two windows
         self.saved_hooks_used = False
         self.script_wants_anomaly_mode = torch.is_anomaly_enabled()
         self._internal_errors = 0
 
     def is_observing(self) -> bool:
         """Whether a hook should record the call that it was given."""
-        return self.active and not suspension.depth
+        return self.active and not (self.quiet or suspension.depth)
 
     def guarded(self, action: Callable[..., Result], *args: Any) -> Result | None:
         """Run gradscope's own code so that an error in it cannot reach the script."""

@@ -53,7 +53,7 @@ class Stamper:
         patches.wrap(torch, "is_anomaly_check_nan_enabled", lambda _: lambda: self._script_wants_nan_check, loss)
         patches.on_undo(lambda: _set_anomaly(context.script_wants_anomaly_mode, self._script_wants_nan_check))
         self._is_installed = True
-        self._apply()
+        self.apply()
 
     def run_engine(self, without_stamps: bool, engine: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a backward call with the warnings and the messages that it would have without gradscope."""
@@ -78,20 +78,21 @@ class Stamper:
     @contextmanager
     def _paused(self) -> Iterator[None]:
         self._pauses += 1
-        self._apply()
+        self.apply()
         made = internals.nodes_made_in_thread()
         try:
             yield
         finally:
             self._pauses -= 1
-            self._apply()
+            self.apply()
             if not self._context.script_wants_anomaly_mode:
                 self._clock.nodes += internals.nodes_made_in_thread() - made
 
-    def _apply(self) -> None:
+    def apply(self) -> None:
+        """Switch anomaly mode on, unless the stamps are paused and the script does not want it either."""
         wanted = self._context.script_wants_anomaly_mode
         if self._is_installed:
-            _set_anomaly(wanted or not self._pauses, wanted and self._script_wants_nan_check)
+            _set_anomaly(wanted or not (self._pauses or self._context.quiet), wanted and self._script_wants_nan_check)
 
     def _restore_hint(self, error: RuntimeError) -> None:
         """Replace the hint that anomaly mode puts into the in-place error, which points at a warning that we hid."""
@@ -106,7 +107,7 @@ class Stamper:
         def set_anomaly_enabled(enabled: bool, check_nan: bool = True) -> None:
             _set_anomaly(enabled, check_nan)  # it checks the arguments
             self._context.script_wants_anomaly_mode, self._script_wants_nan_check = enabled, check_nan
-            self._apply()
+            self.apply()
 
         return set_anomaly_enabled
 
@@ -125,7 +126,7 @@ class Stamper:
                     return []
                 site = thread.site
                 if site is None:
-                    if torch.fx.traceback.has_preserved_node_meta():
+                    if context.quiet or torch.fx.traceback.has_preserved_node_meta():
                         return original()
                     if internals.is_compiling():
                         return []

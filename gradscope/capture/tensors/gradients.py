@@ -47,6 +47,12 @@ class Gradients:
         if leaf.history.filled or leaf.zeroed:
             self._histories.forget(leaf)
 
+    def forget_all(self) -> None:
+        """End every history, since what happens to the gradients next will not be seen."""
+        for leaf in self._leaves.all:
+            self._histories.forget(leaf)
+        self.pending.clear()
+
     def after_backward(self, filled: Collection[Leaf], site: CallSite, cut_bit: int) -> None:
         self._cut_bit = cut_bit
         for leaf in filled:

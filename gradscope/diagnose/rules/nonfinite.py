@@ -20,6 +20,7 @@ from gradscope.torch_errors import FailureKind, classify
 SKIPS_THAT_NO_SCALE_EXPLAINS = 20
 MOST_HIGHLIGHTS = 5000
 _LOSS_SCALING = Excuse("dismissed", "a GradScaler finds its scale by overflowing, and skips those steps")
+_SPOILED_EARLIER = Excuse("dismissed", "it follows from a NaN in an iteration that --sample did not observe")
 _SKIPPED = Excuse("note", "no update applied it, and training went on with finite values")
 _NOT_USED = Excuse("note", "it happened once, and backward was not called on it")
 
@@ -64,6 +65,9 @@ def _detect(evidence: Evidence) -> Iterator[Suspicion[_Traced]]:
 
 
 def _excuses(evidence: Evidence, fact: Nonfinite) -> list[Excuse]:
+    unobserved = evidence.record.unobserved_nonfinite
+    if fact.weights and unobserved is not None and unobserved.iteration < fact.backward.iteration:
+        return [_SPOILED_EARLIER]
     if fact.applied:
         return []
     record = evidence.record
