@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gradscope.record.places import Span
 from gradscope.remedies import Remedy
 
 
@@ -41,12 +42,14 @@ class UseAttached(Remedy):
 class DetachWeight(Remedy):
     """`name` is the factor of a log-probability in the product at the cause."""
 
-    side: int = 0  # 0 if it is the left factor, 1 if it is the right one
+    products: tuple[tuple[Span, int], ...] = ()  # each with 0 if the weight is its left factor, or else 1
     has_own_loss: bool = True  # another term trains what computes it
 
     @property
     def help(self) -> str:
         text = "detach the weight in this product only"
+        if len(self.products) > 1:
+            text = "detach the weight in each of these products, and nowhere else"
         if self.name:
             text += f": `{self.name}.detach()`"
         if not self.has_own_loss:

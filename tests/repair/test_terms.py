@@ -44,6 +44,15 @@ PROGRAMS = """
     gain = policy.log_prob(action) * (action - value)
     update((action - value).square().mean() - gain.mean(), opt1, opt2)
 +gain = policy.log_prob(action) * (action - value).detach()
+=== both products of a clipped objective
+    policy, value = Categorical(logits=first(x)), second(x)[:, 0]
+    action = policy.sample()
+    ratio, advantage = (policy.log_prob(action) + 1).exp(), action - value
+    plain = ratio * advantage
+    clipped = advantage * ratio.clamp(0.8, 1.2)
+    update(advantage.square().mean() - torch.min(plain, clipped).mean(), opt1, opt2)
++plain = ratio * advantage.detach()
++clipped = advantage.detach() * ratio.clamp(0.8, 1.2)
 === a critic with no loss of its own is not cut off
     policy, value = Categorical(logits=first(x)), second(x)[:, 0]
     action = policy.sample()

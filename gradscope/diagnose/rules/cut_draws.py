@@ -80,8 +80,8 @@ def _is_fitted_to_data(evidence: Evidence, layers: Layers, draw: Draw) -> bool:
 def _describe(evidence: Evidence, verdict: Verdict[UsedDraw]) -> Finding:
     draw, call, node = verdict.details.draw, verdict.details.call, verdict.details.node
     terms = [reach for reach in loss_terms(evidence) if reach.call is call]
-    cut_off = [reach.name for reach in terms if node in reach.nodes or node in reach.term.sums]
-    owners = listed(evidence.owners(draw.sources))
+    cut_off = [reach.name for reach in terms if draw.uses & {*reach.nodes, *reach.term.sums}]
+    owners = listed(evidence.owners(filter(evidence.is_trained, draw.sources)))
     harm = f"no gradient from {listed(cut_off) or 'the loss'} passes through the draw to {owners}"
     others = [reach.name for reach in terms if reach.trains & draw.heads and reach.name not in cut_off]
     notes = (f"the distribution learns only from {listed(others)}",) if others else ()

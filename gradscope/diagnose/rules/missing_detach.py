@@ -36,21 +36,23 @@ class Product:
     node: int
     side: int  # of the weight among the node's inputs
     critic: set[ParameterId]
+    others: tuple[tuple[int, int], ...] = ()  # further products with the same critic, and their weights' sides
 
 
 def _detect(evidence: Evidence) -> Iterator[Suspicion[Product]]:
     for call, graph in distinct_graphs(evidence):
         policy = _Policy(evidence, Layers(graph))
-        for index, side in policy.products():
-            critic = policy.critic_of(index, side)
-            if not critic:
-                continue
+        by_critic: dict[frozenset[ParameterId], list[tuple[int, int]]] = {}
+        for product in policy.products():
+            by_critic.setdefault(frozenset(policy.critic_of(*product)), []).append(product)
+        by_critic.pop(frozenset(), None)
+        for critic, ((index, side), *others) in by_critic.items():
             fates = fates_after(evidence, call)
             behind = graphs.parameters_in(graph, graphs.upstream(graph, [graph.nodes[index].inputs[side]]))
             trained = {parameter for parameter in behind if fates.get(parameter) == "applied"}
             excuses = excuses_that_hold((_DISCARDED, not trained), (_VALUE_OF_ONE, policy.has_value_one(index, side)))
             beyond_policy = trained - policy.behind(index, side)
-            details = Product(call, index, side, beyond_policy or critic & trained or trained)
+            details = Product(call, index, side, beyond_policy or trained & critic or trained, tuple(others))
             count = next(summary.count for summary in evidence.record.calls if summary.first.stack == call.stack)
             yield Suspicion(details, evidence.span(graph.nodes[index].stack), (), count, 0, call.iteration, excuses)
 
@@ -71,7 +73,7 @@ class _Policy:
     def products(self) -> list[tuple[int, int]]:
         """For each line, a product of a log-probability and a weight with a graph, and the weight's side."""
         found: dict[StackId, tuple[int, int]] = {}
-        for index in sorted(self._scored):
+        for index in sorted(self._scored, key=lambda index: self._nodes[index].order):
             node = self._nodes[index]
             weights = [side for side, child in enumerate(node.inputs) if child not in self._scored]
             is_product = node_name(node.op) in _PRODUCTS and len(node.inputs) == 2 and len(weights) == 1
@@ -171,6 +173,9 @@ def _describe(evidence: Evidence, verdict: Verdict[Product]) -> Finding:
     has_own_loss = any(reach.trains & heads and reach.name != term for reach in terms)
     owners = evidence.owners(product.critic)
     estimate = max(layers.last_layers([weight]), key=lambda index: graph.nodes[index].order, default=None)
+    others = [(graph.nodes[index].stack, side) for index, side in product.others]
+    places = ((evidence.span(stack), side) for stack, side in [(node.stack, product.side), *others])
+    products = tuple(dict.fromkeys((span, side) for span, side in places if span))
     made = None
     if estimate is not None:
         made = evidence.site(graph.nodes[estimate].stack, "the weight's graph comes from here", "made")
@@ -180,9 +185,9 @@ def _describe(evidence: Evidence, verdict: Verdict[Product]) -> Finding:
         f"{named(term, 'the policy loss')} also trains {listed(owners)}:"
         f" {named(name, 'the weight')} multiplies a log-probability and is not detached",
         evidence.site(node.stack, f"{named(name, 'the weight')} still has a grad_fn here", "used"),
-        some(made),
+        some(made, *(evidence.site(stack, "and so does the weight here", "used") for stack, _ in others)),
         gather(evidence.names_at(node.stack)[:4], owners[:2], evidence.names_at(graph.nodes[weight].stack)),
-        DetachWeight(name, product.side, has_own_loss),
+        DetachWeight(name, products, has_own_loss),
         ("a policy gradient treats the weight as a constant; this loss can also fall by changing the estimate",),
         excerpt=evidence.excerpt(
             product.call,

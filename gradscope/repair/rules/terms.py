@@ -33,8 +33,13 @@ def use_attached(context: RepairContext) -> Iterator[Candidate]:
 
 def detach_weight(context: RepairContext) -> Iterator[Candidate]:
     remedy = context.finding.remedy
-    if isinstance(remedy, DetachWeight) and remedy.has_own_loss and (weight := factor_at(context.node, remedy.side)):
-        yield Candidate(f"detach {brief(weight)} in the policy loss", [suffixed(weight, ".detach()")], SAME_FIRST_LOSS)
+    if not isinstance(remedy, DetachWeight) or not remedy.has_own_loss:
+        return
+    factors = (factor_at(context.source.node_at(span), side) for span, side in remedy.products)
+    weights = [factor for factor in factors if factor is not None]
+    if weights:
+        edits = [suffixed(weight, ".detach()") for weight in weights]
+        yield Candidate(f"detach {brief(weights[0])} in the policy loss", edits, SAME_FIRST_LOSS)
 
 
 RULES = {
