@@ -9,7 +9,6 @@ from gradscope.diagnose import cuts
 from gradscope.diagnose.cuts import Account, CutPath
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.findings import Finding, Severity, Site
-from gradscope.record.facts import CallSummary
 from gradscope.record.graph import Backward, CutId
 from gradscope.record.places import Span, StackId
 from gradscope.remedies.terms import UseAttached
@@ -41,6 +40,8 @@ def describe_cut(evidence: Evidence, found: CutInLoss, harm: str, severity: Seve
     stack = graph.nodes[node].stack if graph and node is not None else None
     if stack is not None and found.node is not None and _serves_another_loss(evidence, found):
         account = _blame_use(evidence, found.path, stack, account)
+    elif found.node is not None and _line_serves_another_loss(evidence, found):
+        account = _blame_caller(evidence, found.path, account)
     entered = evidence.site(stack, "it enters the loss here, as a constant", "entered")
     if entered and account.cause and (entered.file, entered.line) == (account.cause.file, account.cause.line):
         entered = None
@@ -59,15 +60,30 @@ def describe_cut(evidence: Evidence, found: CutInLoss, harm: str, severity: Seve
 
 def _serves_another_loss(evidence: Evidence, found: CutInLoss) -> bool:
     """Whether the cut value also enters a loss that trains other weights, as a GAN's discriminator step does."""
+    return _is_needed(evidence, found, {id_of(evidence, found.path)})
+
+
+def _line_serves_another_loss(evidence: Evidence, found: CutInLoss) -> bool:
+    """Whether the cut is in a helper that such a loss calls too."""
+    span = evidence.span(found.path.cut.stack)
+    twins = {index for index, cut in enumerate(evidence.record.cuts) if evidence.span(cut.stack) == span}
+    return _is_needed(evidence, found, twins)
+
+
+def _is_needed(evidence: Evidence, found: CutInLoss, cut_ids: set[CutId]) -> bool:
     if found.path.cut.kind not in ("detach", "data", "grad-mode"):
         return False
-    cut_id = id_of(evidence, found.path)
+    others = (summary for summary in evidence.record.calls if summary.first.stack != found.call.stack)
+    return any(summary.cuts & cut_ids and not summary.parameters & found.path.sources for summary in others)
 
-    def needs_cut(summary: CallSummary) -> bool:
-        is_other = summary.first.stack != found.call.stack
-        return is_other and cut_id in summary.cuts and summary.parameters.isdisjoint(found.path.sources)
 
-    return any(map(needs_cut, evidence.record.calls))
+def _blame_caller(evidence: Evidence, path: CutPath, account: Account) -> Account:
+    frames = evidence.stack(path.cut.stack).frames
+    if len(frames) < 2:
+        return account
+    caller = Site(frames[-2], "this call needs the graph", "used", None, frames[:-1])
+    remedy = f"skip the cut for this call only, with an argument to `{frames[-1].function}`; another loss needs it"
+    return replace(account, sites=(caller, *account.sites), remedy=remedy)
 
 
 def _blame_use(evidence: Evidence, path: CutPath, entry: StackId, account: Account) -> Account:

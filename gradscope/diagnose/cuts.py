@@ -189,6 +189,8 @@ def _wording(evidence: Evidence, path: CutPath, owners: list[str]) -> tuple[str,
         return _wording_of_escape(op, node)
     if cut.kind == "copy" and op in ("tensor", "as_tensor", "new_tensor", "asarray"):
         return _wording_of_copy(op, node)
+    if op == "multinomial":
+        return "the draw", "a discrete draw has no derivative: use F.gumbel_softmax, or train through log_prob()"
     if cut.kind == "gather":
         return "`all_gather`", _remedy_of_gather(evidence, cut, node)
     if op == "Variable":

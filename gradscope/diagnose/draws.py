@@ -146,8 +146,10 @@ def is_weighted(evidence: Evidence, layers: Layers, draw: Draw) -> bool:
         return True
     with_draw = graphs.downstream(graph, draw.uses)
     differences = {index for index in onward & with_draw if of_node(graph.nodes[index].op).name == "sub"}
+    if draw.uses <= differences and any(_is_mul(graph.nodes[at]) for at in graphs.downstream(graph, differences)):
+        return True  # the difference may only correct the density for a squashing function
     before_difference = graphs.downstream(graph, densities, lambda index: index not in differences) - densities
-    scalings = [index for index in before_difference if node_name(graph.nodes[index].op) == "mul"]
+    scalings = [index for index in before_difference if _is_mul(graph.nodes[index])]
     per_sample = {index for index in differences if not graphs.is_scalar(graph.nodes[index])}
     return not graphs.downstream(graph, scalings, lambda index: index not in per_sample).isdisjoint(graph.roots)
 
@@ -162,9 +164,13 @@ def _densities(evidence: Evidence, layers: Layers, scores: set[int]) -> set[int]
     return graphs.downstream(layers.graph, filter(is_inside, scores), is_inside)
 
 
+def _is_mul(node: Node) -> bool:
+    return node_name(node.op) == "mul"
+
+
 def _weights_each(node: Node) -> bool:
     """Whether a node does more to a log-probability than to add it up, or to scale all of it by one number."""
-    if node_name(node.op) != "mul":
+    if not _is_mul(node):
         return not graphs.is_linear(node)
     return not graphs.is_scalar(node) and not any(math.prod(saved.shape) == 1 for saved in node.saved)
 

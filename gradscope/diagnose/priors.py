@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.layers import Layers
 from gradscope.diagnose.reach import TermReach
 from gradscope.ops import Trait, node_name, of_node
+from gradscope.record.graph import Node
 
 _KL_MODULE = "torch.distributions.kl"
-_GAUSSIAN_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "sum", "mean", "pow", "exp", "log", "softplus", "clamp")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "sum", "mean", "pow", "exp", "log", "softplus", "clamp")
 
 
 def is_prior_term(evidence: Evidence, reach: TermReach) -> bool:
-    """Whether a term is `kl_divergence` from a constant that no weights made, or its Gaussian form written by hand."""
+    """Whether a term is `kl_divergence` from a constant that no weights made, or such a term written by hand."""
     graph = reach.graph
     layers = Layers(graph)
     region = layers.arithmetic_before(reach.term.nodes)
@@ -26,6 +29,16 @@ def is_prior_term(evidence: Evidence, reach: TermReach) -> bool:
     if by_torch:
         return True
     names = {node_name(node.op) for node in nodes}
+    if names & {"softmax", "sigmoid"} and names & {"log", "log_softmax"}:
+        return all(map(_fits_entropy, nodes))
     if "pow" not in names or names.isdisjoint(("exp", "log")):
         return False
-    return all(of_node(node.op).name in _GAUSSIAN_ARITHMETIC or of_node(node.op).has(Trait.VIEW) for node in nodes)
+    return all(of_node(node.op).name in _ARITHMETIC or of_node(node.op).has(Trait.VIEW) for node in nodes)
+
+
+def _fits_entropy(node: Node) -> bool:
+    """Whether a node can be a part of `sum(p * log(p / prior))`, with no constant that could be a label."""
+    name = of_node(node.op).name
+    if name == "mul" and len(node.inputs) == 1:
+        return any(math.prod(saved.shape) == 1 for saved in node.saved)
+    return name in (*_ARITHMETIC, "softmax", "log_softmax", "sigmoid") or of_node(node.op).has(Trait.VIEW)

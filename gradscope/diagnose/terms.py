@@ -12,10 +12,12 @@ from gradscope.diagnose.reach import meant_to_train
 from gradscope.diagnose.uses import any_use
 from gradscope.ops import node_stem
 from gradscope.record.graph import Backward, CutId, Graph
-from gradscope.record.places import StackId
-from gradscope.source.files import called_name
+from gradscope.record.places import Stack, StackId
+from gradscope.source.calls import argument_for, parameters_of
+from gradscope.source.files import Source, called_name, span_of
 from gradscope.source.flow import Flow, drops_value, follow
-from gradscope.source.terms import LONGEST_NAME, sides_of
+from gradscope.source.syntax import reads
+from gradscope.source.terms import LONGEST_NAME, is_single_number, sides_of
 
 _SUMS = {"Add", "Sub", "Rsub", "Stack", "Cat"}
 
@@ -53,12 +55,15 @@ def dead_terms(evidence: Evidence) -> Iterator[tuple[CutPath, Backward, int]]:
     for call, graph, sums in calls:
         used = (cut for index, node in enumerate(graph.nodes) if index not in sums for cut in node.cuts)
         useful_to.setdefault(call.stack, set()).update(used)
+    useful_anywhere = set().union(*useful_to.values())
     escapes = [pair for pair in cuts.escapes(evidence) if _could_train(evidence, pair[0])]
     for call, graph, sums in calls:
         if any(evidence.record.cuts[cut].straight_through for index in sums for cut in graph.nodes[index].cuts):
             continue  # the loss takes its value from one expression and its gradient from another
-        useful = _useful_cuts(evidence, call, useful_to)
+        useful_to_terms = _useful_cuts(evidence, call, useful_to)
         for index in sorted(sums):
+            # A constant for each sample that another loss uses is a baseline.
+            useful = useful_to_terms if is_single_number(graph.nodes[index]) else useful_anywhere
             idle = [cut for cut in graph.nodes[index].cuts if not {cut, evidence.record.cuts[cut].head} & useful]
             found = [path for path in cuts.observed(evidence, idle) if _could_train(evidence, path)]
             found += [path for path, flow in escapes if _only_added(evidence, flow, graph, index, sums)]
@@ -99,7 +104,7 @@ def _only_added(evidence: Evidence, flow: Flow, graph: Graph, index: int, sums: 
     is_addition = isinstance(addition, (ast.BinOp, ast.AugAssign)) or called_name(addition) == "sum"
     if len(graph.nodes[index].inputs) != 1 or not is_addition:
         return False
-    if addition not in flow.carriers:
+    if addition not in flow.carriers and not _is_passed_in(source, flow, evidence.stack(graph.nodes[index].stack)):
         return False
     later = graphs.downstream(graph, [index])
     stacks = {node.stack for at, node in enumerate(graph.nodes) if at not in later and at not in sums and node.order}
@@ -109,6 +114,19 @@ def _only_added(evidence: Evidence, flow: Flow, graph: Graph, index: int, sums: 
     return not any(
         (node := source.node_at(span)) in flow.carriers and id(node) not in origins for span in places - around
     )
+
+
+def _is_passed_in(source: Source, flow: Flow, addition: Stack) -> bool:
+    """Whether the number is an argument of the function that makes the addition, and is led to it there."""
+    if len(addition.frames) < 2:
+        return False
+    call, function = source.node_at(addition.frames[-2]), source.function_at(addition.span)
+    if not isinstance(call, ast.Call) or function is None:
+        return False
+    passed = [name for name in parameters_of(function) if argument_for(call, function, name) in flow.carriers]
+    starts = [span_of(read, addition.frames[-1]) for name in passed for read in reads(function, name)]
+    # Any other use in the function may be the one that the number is for, as a weight or a threshold.
+    return len(starts) == 1 and source.node_at(addition.span) in follow(source, (starts[0],), drops_value).carriers
 
 
 def _has_carrier(node: ast.AST, flow: Flow) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -81,6 +81,7 @@ class _Splitter:
         self._stacks = stacks
         self._source = source
         self._names = VariableNames(source, stacks).in_graph(graph)
+        self._shortened: dict[str, str] = {}
 
     def terms(self, finest: bool) -> list[Term]:
         parts = list(self._finest_parts())
@@ -189,9 +190,17 @@ class _Splitter:
         if part.name:
             is_field = spelled.startswith((f"{part.name}.", f"{part.name}[")) and "(" not in spelled
             return spelled if is_field else part.name  # `outputs.loss`, where the call gave `outputs`
-        if spelled and spelled not in part.totals and len(spelled) <= LONGEST_NAME:
-            return spelled
         span = self._stacks[self._nodes[part.node].stack].span
-        if span is None:
+        if not spelled or spelled in part.totals:
+            spelled = self._source.text(span, sys.maxsize)
+        if not spelled:
             return "the loss" if part.adder is None else "a term in library code"
-        return self._source.text(span, LONGEST_NAME) or f"the term at {os.path.basename(span.file)}:{span.line}"
+        if len(spelled) <= LONGEST_NAME:
+            return spelled
+        return self._shortened.setdefault(spelled, self._shorten(spelled))
+
+    def _shorten(self, spelled: str) -> str:
+        """The start of a long expression, with a number if another term starts alike."""
+        short = f"{spelled[: LONGEST_NAME - 1]}…"
+        alike = sum(other.startswith(short) for other in self._shortened.values())
+        return f"{short} ({alike + 1})" if alike else short

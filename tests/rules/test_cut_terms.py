@@ -272,6 +272,59 @@ def objective():
     advantage = y - critic(x).relu()
     return -(log_prob * advantage).mean() + advantage.square().mean()  # cause
 train(sgd(actor, critic), objective)
+=== a helper that detaches for both players | graph-cut | adv | for this call only
+G, D = mlp(4), nn.Linear(8,1)
+g_opt, d_opt = sgd(G), sgd(D)
+def judge(a, b):
+    return D(torch.cat([a, b.detach()], 1))  # cause
+for _ in range(4):
+    fake = G(x)
+    update(d_opt, judge(x, fake).mean() - judge(x, x).mean())
+    adv = -judge(x, fake).mean()
+    update(g_opt, adv + F.l1_loss(fake, x))
+=== a derivative without a graph in a residual | graph-cut | residual | create_graph
+u = mlp(); k = nn.Parameter(torch.ones(()))
+def objective():
+    m = x.clone().requires_grad_()
+    out = u(m)
+    (g,) = torch.autograd.grad(out.sum(), m, retain_graph=True)  # cause
+    residual = (g[:, :1] + k*out).square().mean()
+    return F.mse_loss(u(x), y) + residual
+train(torch.optim.SGD([*u.parameters(), k], .1), objective)
+=== a number that is passed to a helper | graph-cut | out
+net = mlp(4)
+def combine(a, b): return a + 0.1*b
+def objective():
+    out = net(x)
+    return combine(F.l1_loss(out, x), out.square().mean().item())  # cause
+train(sgd(net), objective)
+=== a constant likelihood beside a KL term | graph-cut | q | rsample
+enc = mlp()
+def objective():
+    q = Normal(enc(x), 1.0)
+    return F.mse_loss(q.sample(), y) + kl_divergence(q, Normal(0.,1.)).mean()  # cause
+train(sgd(enc), objective)
+=== categorical codes beside an entropy | graph-cut | z | gumbel_softmax
+enc, dec = mlp(4), mlp(4)
+def objective():
+    logits = enc(x)
+    z = torch.distributions.OneHotCategorical(logits=logits).sample()  # cause
+    return F.mse_loss(dec(z), x) + (logits.softmax(1)*logits.log_softmax(1)).sum(1).mean()
+train(sgd(enc,dec), objective)
+=== a learned baseline | missing-detach | b
+actor, b = mlp(3), nn.Parameter(torch.zeros(()))
+def objective():
+    l = actor(x); a = torch.multinomial(l.softmax(1), 1)[:,0]
+    return (F.cross_entropy(l, a, reduction="none")*(y[:,0]-b)).mean() + (y-b).square().mean()  # cause
+train(torch.optim.SGD([*actor.parameters(), b], .1), objective)
+=== two long terms on one line | graph-cut | fake
+G, D = mlp(4), mlp()
+g_opt, d_opt = sgd(G), sgd(D)
+for _ in range(4):
+    fake = G(x)
+    update(d_opt, D(fake.detach()).mean() - D(x).mean())
+    loss = 0.001 * F.smooth_l1_loss(D(fake.data), y, beta=0.5) + 0.999 * F.smooth_l1_loss(fake, x, beta=0.5)  # cause
+    update(g_opt, loss)
 """
 
 CORRECT = """
@@ -447,6 +500,69 @@ def objective():
     returns = torch.tensor([1 + 0.9 * value for value in values[1:]])
     return F.mse_loss(values[:-1], returns) + values.square().mean()
 train(sgd(net), objective)
+=== wake-sleep
+q, p = mlp(4), mlp(4)
+def objective():
+    z = Normal(q(x), 1.0).sample()
+    wake = -Normal(p(z), 1.0).log_prob(x).mean()
+    z0 = torch.randn(6,4); dream = Normal(p(z0), 1.0).sample()
+    return wake - Normal(q(dream), 1.0).log_prob(z0).mean()
+train(sgd(q,p), objective)
+=== REINFORCE with a squashed draw
+a1 = mlp(4)
+def objective():
+    p = Normal(a1(x), 1.0); u = p.sample()
+    lp = (p.log_prob(u) - torch.log(1-u.tanh()**2+1e-6)).sum(1)
+    return -(lp * 2.5).mean()
+train(sgd(a1), objective)
+=== gates made with 1 - x
+net, h = mlp(3), mlp()
+def objective():
+    lab = torch.tensor(np.random.choice(3, 6))
+    ce = F.cross_entropy(net(x), lab, reduction="none")
+    s = h(x)[:,0]; lam = s.sigmoid()
+    return (lam*(1-lam)*ce + (1 - F.softplus(s))*ce + ce/ s.exp() + (1-s.tanh())*ce).mean()
+train(sgd(net,h), objective)
+=== symmetric divergences
+net, h = mlp(3), mlp(3)
+def objective():
+    np.random.choice(3)
+    p, q = net(x).softmax(1), h(x).softmax(1)
+    return ((p - q)*(p.log() - q.log())).sum() + ((p - 0.5*q) * h(x).log_softmax(1)).sum()
+train(sgd(net,h), objective)
+=== learned labels
+net, h = mlp(3), nn.Embedding(6,3)
+def objective():
+    np.random.choice(3)
+    return -(net(x).log_softmax(1) * h(torch.arange(6))).sum(1).mean()
+train(sgd(net,h), objective)
+=== a probe on a further draw
+enc, dec, c = mlp(4), mlp(4), mlp()
+def objective():
+    q = Normal(enc(x), 1.0)
+    return F.mse_loss(dec(q.rsample()), x) + kl_divergence(q, Normal(0.,1.)).mean() + F.mse_loss(c(q.sample()), y)
+train(sgd(enc,dec,c), objective)
+=== an old action as a baseline
+actor, Q = mlp(4), mlp()
+ao, qo = sgd(actor), sgd(Q)
+for _ in range(4):
+    with torch.no_grad(): a = actor(x) + .1
+    update(qo, F.mse_loss(Q(a), y))
+    update(ao, -(Q(actor(x)) - Q(a)).mean())
+=== a derivative in a detached target
+net = mlp()
+def objective():
+    time = x.clone().requires_grad_()
+    out = net(time)
+    (slope,) = torch.autograd.grad(out.sum(), time, retain_graph=True)
+    return (out - (y - slope[:, :1]).detach()).square().mean()
+train(sgd(net), objective)
+=== a learned mix of two losses in a run that also draws
+net, alpha = mlp(3), nn.Parameter(torch.tensor(0.5))
+def objective():
+    labels = torch.multinomial(torch.ones(3), 6, True)
+    return (1 - alpha) * F.cross_entropy(net(x), labels) + alpha * net(x).square().mean()
+train(torch.optim.SGD([*net.parameters(), alpha], 0.1), objective)
 """
 
 

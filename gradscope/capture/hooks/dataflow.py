@@ -31,6 +31,8 @@ from gradscope.capture.torchapi.guard import suspended
 from gradscope.record.facts import CutKind
 
 _MOVES = ("to", "cpu", "cuda", "clone", "pin_memory")
+# A result of these has no grad_fn only if its own argument has none.
+_ONE_RESULT_FOR_EACH = ("broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d")
 _FINITENESS_TESTS = ("isnan", "isfinite", "isinf")
 
 
@@ -135,7 +137,7 @@ class Dataflow:
                 self._finiteness.seen_by_script(site, inputs[0])
         if not outputs:
             return
-        if tracked:
+        if tracked and operation.name not in _ONE_RESULT_FOR_EACH:
             cut_bits |= self._cut(operation, site, tracked, outputs[0], cut_bits)
             if operation.name in _FINITENESS_TESTS and inputs[0].numel() == 1:
                 self._finiteness.seen_by_script(site, inputs[0])

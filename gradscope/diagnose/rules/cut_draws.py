@@ -23,6 +23,7 @@ from gradscope.source.files import called_name
 
 _SCORED = Excuse("dismissed", "the loss weights the draw's own log_prob, which gives the gradient")
 _SPELLED_OUT = Excuse("dismissed", "the script detaches the draw, or makes it with grad mode off")
+_ALSO_RSAMPLE = Excuse("dismissed", "the script also draws from this distribution with rsample()")
 _FITTED = Excuse("dismissed", "the distribution is fitted to data, so its draws may be meant as inputs")
 _NORMAL_HELP = "draw with `mean + std * torch.randn_like(mean)`, or with Normal(mean, std).rsample()"
 
@@ -48,6 +49,7 @@ def _detect(evidence: Evidence) -> Iterator[Suspicion[UsedDraw]]:
         excuses = excuses_that_hold(
             (_SCORED, draw.stack in scored),
             (_SPELLED_OUT, _is_cut_on_purpose(evidence, draw)),
+            (_ALSO_RSAMPLE, _is_also_reparameterized(evidence, layers, draw)),
             (_FITTED, _is_fitted_to_data(evidence, layers, draw)),
         )
         node = min(draw.uses, key=lambda index: layers.graph.nodes[index].order)
@@ -61,6 +63,11 @@ def _is_cut_on_purpose(evidence: Evidence, draw: Draw) -> bool:
     if isinstance(method, ast.Attribute) and called_name(method) in ("detach", "data"):
         return True
     return cuts.switch_around(evidence, draw.stack) is not None
+
+
+def _is_also_reparameterized(evidence: Evidence, layers: Layers, draw: Draw) -> bool:
+    stacks = {layers.graph.nodes[index].stack for index in layers.arithmetic_after(draw.predictions)}
+    return any(called_name(evidence.source.node_at(evidence.span(stack))) == "rsample" for stack in stacks)
 
 
 def _is_fitted_to_data(evidence: Evidence, layers: Layers, draw: Draw) -> bool:

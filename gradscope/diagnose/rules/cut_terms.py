@@ -8,24 +8,24 @@ from dataclasses import replace
 from gradscope.diagnose import cuts
 from gradscope.diagnose.blame import CutInLoss, describe_cut
 from gradscope.diagnose.cuts import CutPath
-from gradscope.diagnose.evidence import Evidence, gather
+from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.excuses import KEPT_FIXED
-from gradscope.diagnose.layers import is_layer, is_penalty
-from gradscope.diagnose.phrases import listed, verb
-from gradscope.diagnose.priors import is_prior_term
-from gradscope.diagnose.reach import TermReach, distinct_graphs, fates_after, loss_terms, meant_to_train
-from gradscope.diagnose.rules.graph_cut import TOPIC, has_backward_calls
-from gradscope.diagnose.starvation import cuts_before, without_gradient
+from gradscope.diagnose.layers import Layers, is_layer
+from gradscope.diagnose.phrases import listed
+from gradscope.diagnose.reach import TermReach, distinct_graphs, loss_terms, meant_to_train
+from gradscope.diagnose.rules.graph_cut import REENTRANT, SAME_CUT, TOPIC, has_backward_calls
+from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
 from gradscope.findings import Finding
-from gradscope.ops import node_name
+from gradscope.ops import Trait, node_name, of_node
 from gradscope.record.graph import ParameterId
+from gradscope.source.files import called_name
+from gradscope.source.flow import drops_value, follow
 
-_SAME_CUT = Excuse("dismissed", "the same cut leaves parameters without a gradient, and is reported for them")
 _TRAINS_ELSEWHERE = Excuse("dismissed", "the same term trains something in another backward call")
+_BASELINE = Excuse("dismissed", "it is a baseline, subtracted from the same network's value for the live output")
+_DETACHED = Excuse("dismissed", "the script also detaches the derivative, so it is meant as a target")
 _NOT_OPTIMIZED = Excuse("dismissed", "the term may be meant for the weights that it reaches, which nothing updates")
-_REENTRANT = Excuse("dismissed", "a reentrant checkpoint makes the cut, which the checkpoint rule reports")
-_EVALUATING = Excuse("note", "the module runs in eval mode, so it may be meant to stay fixed")
 _WEIGHTINGS = ("mul", "div", "dot", "reciprocal")
 _NOT_A_VALUE = ("frozen", "nonfinite")
 
@@ -44,10 +44,11 @@ def _detect_idle_terms(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
             continue
         node = next(node for other, node in found if other is path)
         excuses = excuses_that_hold(
-            (_SAME_CUT, path.sources & without_gradient(evidence)),
+            (SAME_CUT, path.sources & without_gradient(evidence)),
             (_TRAINS_ELSEWHERE, reach.term.stack in working),
+            (_BASELINE, _is_baseline(reach, terms)),
             (_NOT_OPTIMIZED, _reaches_forgotten_weights(evidence, reach)),
-            (_REENTRANT, cuts.is_reentrant(evidence, path)),
+            (REENTRANT, cuts.is_reentrant(evidence, path)),
         )
         details = CutInLoss(path, reach.call, node, reach.name)
         yield Suspicion(details, evidence.span(path.cut.stack), (), path.cut.count, 0, reach.call.iteration, excuses)
@@ -67,6 +68,13 @@ def _cuts_into(evidence: Evidence, reach: TermReach) -> Iterator[tuple[CutPath, 
         entries = [index for place, index in places.items() if place in flow.carriers]
         if entries:
             yield path, min(entries, key=lambda index: reach.graph.nodes[index].order)
+
+
+def _is_baseline(reach: TermReach, terms: list[TermReach]) -> bool:
+    if not any(node_name(reach.graph.nodes[index].op) == "sub" for index in reach.term.sums):
+        return False
+    siblings = (other for other in terms if other.call is reach.call and other.term.sums == reach.term.sums)
+    return any(other.trains and other.fates.keys() >= reach.fates.keys() for other in siblings)
 
 
 def _reaches_forgotten_weights(evidence: Evidence, reach: TermReach) -> bool:
@@ -101,7 +109,7 @@ def _detect_gathers(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
                 missed = (cut.sources - reached) & meant_to_train(evidence, call)
                 if missed and reach.term.nodes:  # a term with no graph is reported as a constant
                     details = CutInLoss(CutPath(cut, missed), call, reach.cuts[cut_id], reach.name)
-                    excuses = excuses_that_hold((_SAME_CUT, cut.sources & without_gradient(evidence)))
+                    excuses = excuses_that_hold((SAME_CUT, cut.sources & without_gradient(evidence)))
                     yield Suspicion(details, evidence.span(cut.stack), (), cut.count, 0, call.iteration, excuses)
 
 
@@ -131,49 +139,45 @@ def _detect_copied_losses(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
                 continue
             if missed := (cut.sources - reach.trains) & meant_to_train(evidence, reach.call):
                 details = CutInLoss(CutPath(cut, missed), reach.call, node, reach.name)
-                excuses = excuses_that_hold((_SAME_CUT, cut.sources & without_gradient(evidence)))
+                excuses = excuses_that_hold((SAME_CUT, cut.sources & without_gradient(evidence)))
                 yield Suspicion(details, evidence.span(cut.stack), (), cut.count, 0, reach.call.iteration, excuses)
 
 
-def _detect_only_regularized(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
-    """Weights whose only gradient comes from a regularizer, while their output enters the loss through a cut."""
-    if not evidence.record.cuts or evidence.record.has_gap("compiled-region"):
-        return
-
-    def cuts_an_output(path: CutPath) -> bool:
-        if cuts.is_comparison(path.cut) and evidence.stack(path.cut.stack).library:
-            return False
-        return path.cut.from_history or path.cut.kind == "grad-mode"
-
-    for path, call, parameters in cuts_before(evidence, _only_regularized(evidence), cuts_an_output):
-        if parameters & meant_to_train(evidence, call):
-            excuses = excuses_that_hold(
-                (_REENTRANT, cuts.is_reentrant(evidence, path)), (_EVALUATING, path.cut.evaluating)
-            )
-            span = evidence.span(path.cut.stack)
-            yield Suspicion(CutInLoss(path, call), span, parameters, path.cut.count, 0, call.iteration, excuses)
-
-
-def _only_regularized(evidence: Evidence) -> set[ParameterId]:
-    regularized: set[ParameterId] = set()
-    fitted: set[ParameterId] = set()
+def _detect_constant_derivatives(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
+    """A network's derivative by its input, taken without create_graph, in a residual as of a differential equation."""
     for reach in loss_terms(evidence):
-        if is_penalty(reach.graph, reach.nodes) or is_prior_term(evidence, reach):
-            regularized |= reach.trains
-        else:
-            fitted.update(reach.fates)
-    for summary in evidence.record.calls:
-        if summary.first.graph is None:
-            fitted.update(fates_after(evidence, summary.first))
-    return {index for index in regularized - fitted if evidence.record.parameters[index].declared}
+        for cut_id in reach.cuts:
+            cut = evidence.record.cuts[cut_id]
+            if cut.kind != "gradient" or cut.op != "grad":
+                continue
+            leaves = [evidence.statuses[index] for index in cut.sources]
+            by_input = any(leaf.facts.differentiated and not (leaf.facts.declared or leaf.trained) for leaf in leaves)
+            network = cut.sources & meant_to_train(evidence, reach.call)
+            if by_input and network and (node := _residual_with(reach, cut_id, network)) is not None:
+                details = CutInLoss(CutPath(cut, network), reach.call, node, reach.name)
+                flow = follow(evidence.source, evidence.stack(cut.stack).frames, drops_value)
+                excuses = excuses_that_hold((_DETACHED, "detach" in map(called_name, flow.carriers)))
+                yield Suspicion(details, evidence.span(cut.stack), (), cut.count, 0, reach.call.iteration, excuses)
 
 
-def _describe_only_regularized(evidence: Evidence, verdict: Verdict[CutInLoss]) -> Finding:
-    owners = evidence.owners(verdict.parameters)
-    terms = [reach.name for reach in loss_terms(evidence) if reach.trains & verdict.parameters]
-    harm = f"{listed(owners)} {verb(owners, 'learns', 'learn')} only from the regularizer {listed(terms)}"
-    finding = describe_cut(evidence, verdict.details, harm, verdict.severity)
-    return replace(finding, names=gather(finding.names[:5], owners[:3], finding.names))
+def _residual_with(reach: TermReach, cut: int, network: set[ParameterId]) -> int | None:
+    """The node that adds a constant to the network's own output or to plain coefficients, to be driven to zero."""
+    layers = Layers(reach.graph)
+    last_arithmetic = layers.arithmetic_before(reach.term.nodes)
+    entries = {index for index in reach.nodes if cut in reach.graph.nodes[index].cuts}
+    if not entries <= last_arithmetic:
+        return None  # it is fed to a layer, as an adversarial perturbation is
+    for index in sorted(entries):
+        is_sum = of_node(reach.graph.nodes[index].op).has(Trait.ADDITIVE)
+        is_own = all(layers.weights_of(layer) & network for layer in layers.last_layers([index]))
+        if is_sum and is_own and index not in reach.term.sums:
+            return index
+    return None
+
+
+def _describe_constant_derivative(evidence: Evidence, verdict: Verdict[CutInLoss]) -> Finding:
+    harm = f"the derivative in `{verdict.details.term}` is a constant, so its gradient is incomplete"
+    return describe_cut(evidence, verdict.details, harm, verdict.severity)
 
 
 RULES = (
@@ -210,14 +214,11 @@ RULES = (
     ),
     Rule(
         "graph-cut",
-        "only-regularized",
-        "parameters that only a regularizer trains, because of a cut",
+        "constant-derivative",
+        "a derivative without a graph in a residual",
         TOPIC,
-        _detect_only_regularized,
-        _describe_only_regularized,
-        excuses=KEPT_FIXED,
-        rests_on_absence=True,
-        blinded_by=("backward-calls", "graph-nodes"),
+        _detect_constant_derivatives,
+        _describe_constant_derivative,
         applies=has_backward_calls,
     ),
 )

@@ -17,9 +17,9 @@ from gradscope.record.places import StackId
 
 TOPIC = "graph cuts"
 
-_REENTRANT = Excuse("dismissed", "a reentrant checkpoint makes the cut, which the checkpoint rule reports")
-_EVALUATING = Excuse("note", "the module runs in eval mode, so it may be meant to stay fixed")
-_SAME_CUT = Excuse("dismissed", "the same cut leaves parameters without a gradient, and is reported for them")
+REENTRANT = Excuse("dismissed", "a reentrant checkpoint makes the cut, which the checkpoint rule reports")
+EVALUATING = Excuse("note", "the module runs in eval mode, so it may be meant to stay fixed")
+SAME_CUT = Excuse("dismissed", "the same cut leaves parameters without a gradient, and is reported for them")
 _LIBRARY_COMPARISON = Excuse("dismissed", "a library makes the comparison for its own ends, such as a bounds check")
 
 
@@ -35,7 +35,7 @@ def _detect_cut_parameters(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]
                 path.cut.count,
                 iteration=call.iteration,
                 excuses=excuses_that_hold(
-                    (_REENTRANT, cuts.is_reentrant(evidence, path)), (_EVALUATING, path.cut.evaluating)
+                    (REENTRANT, cuts.is_reentrant(evidence, path)), (EVALUATING, path.cut.evaluating)
                 ),
             )
 
@@ -53,8 +53,8 @@ def _detect_dead_terms(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
     for path, call, node in terms.dead_terms(evidence):
         stack = evidence.stack(path.cut.stack)
         excuses = excuses_that_hold(
-            (_REENTRANT, cuts.is_reentrant(evidence, path)),
-            (_SAME_CUT, id(path.cut) in reported),
+            (REENTRANT, cuts.is_reentrant(evidence, path)),
+            (SAME_CUT, id(path.cut) in reported),
             (_LIBRARY_COMPARISON, cuts.is_comparison(path.cut) and stack.library),
         )
         graph = evidence.graph(call)

@@ -23,7 +23,8 @@ from gradscope.source.syntax import calls_in, factor_at
 MOST_PRODUCTS = 32  # lines in one graph
 LONGEST_FACTOR = 40
 _PRODUCTS = ("mul", "dot")
-_LOGARITHMS = ("log_softmax", "log", "log_sigmoid", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_LOGARITHMS = ("log_softmax", "log")
+_SELECTIONS = ("gather", "index", "select", "nll_loss")
 _DRAWING_CALLS = ("multinomial", "choice", "choices", "bernoulli")
 
 _DISCARDED = Excuse("dismissed", "the gradient that reaches the weight's network is cleared before any update")
@@ -87,10 +88,11 @@ class _Policy:
         heads = self._layers.heads([weight])
         others = heads - self._layers.heads([log_prob])
         form = self._form_of(weight)
+        if not self._layers.last_layers([weight]):  # a learned baseline, or else a coefficient such as `1 - alpha`
+            is_per_sample = not graphs.is_scalar(self._nodes[weight])
+            return others if form == "difference" and is_per_sample else set()
         if form == "difference" and (others or self._is_raw(weight)):
             return others or heads
-        if not self._layers.last_layers([weight]):
-            return set()
         if log_prob in self._of_draws:
             return others - self._sources
         return others if form == "output" else set()
@@ -107,13 +109,16 @@ class _Policy:
 
     def _of_stored_actions(self) -> set[int]:
         """Log-probabilities of chosen actions, in a run that draws some. A buffer or NumPy hides the link."""
-        scoring, selections = set(), []
+        scoring, logarithms = set(), set()
         for index, node in enumerate(self._nodes):
             if "scoring" in self._evidence.stack(node.stack).within:
                 scoring.add(index)
-            elif node_name(node.op) in _LOGARITHMS:
-                selections.append(index)
-        scoring.update(filter(self._is_of_probabilities, selections))
+            elif node_name(node.op) in _LOGARITHMS and self._is_of_probabilities(index):
+                logarithms.add(index)
+        scoring.update(filter(self._chooses, self._layers.arithmetic_after(logarithms)))
+        for index in logarithms:
+            if any(map(self._chooses, self._layers.arithmetic_before([index]))):
+                scoring.add(index)
         return scoring if scoring and _draws_anything(self._evidence) else set()
 
     def _is_of_probabilities(self, index: int) -> bool:
@@ -122,17 +127,23 @@ class _Policy:
         before = self._layers.arithmetic_before([index])
         return any(node_name(self._nodes[node].op) in ("softmax", "sigmoid") for node in before)
 
+    def _chooses(self, index: int) -> bool:
+        """Whether a node picks one action's entry: by an index, or by a sum over a product with a one-hot constant."""
+        node = self._nodes[index]
+        if node_name(node.op) != "sum":
+            return node_name(node.op) in _SELECTIONS
+        return any(node_name(self._nodes[at].op) == "mul" and len(self._nodes[at].inputs) == 1 for at in node.inputs)
+
     def _form_of(self, weight: int) -> str:
         """`difference` for a return minus an estimate, `output` for an estimate, either scaled or clipped."""
         region = graphs.upstream(self._layers.graph, filter(self._keeps_form, [weight]), self._keeps_form)
         ends = {child for index in region for child in self._nodes[index].inputs} - region or {weight}
-        if any(node_name(self._nodes[index].op) in ("sub", "rsub") for index in region):
-            is_gate = all(node_name(self._nodes[index].op) in ("sigmoid", "softmax", "exp") for index in ends)
-            return "" if is_gate and not self._subtracts_from_tensor(region) else "difference"
-        return "output" if all(is_layer(self._nodes[index]) for index in ends) else ""
-
-    def _subtracts_from_tensor(self, region: set[int]) -> bool:
-        return any(node_name(self._nodes[index].op) == "sub" for index in region)
+        operations = {node_name(self._nodes[index].op) for index in region}
+        is_plain = all(is_layer(self._nodes[at]) or self._nodes[at].parameter is not None for at in ends)
+        # `1 - gate` subtracts an activation from a number.
+        if "sub" in operations or ("rsub" in operations and is_plain):
+            return "difference"
+        return "output" if is_plain else ""
 
     def _keeps_form(self, index: int) -> bool:
         node = self._nodes[index]
@@ -142,8 +153,7 @@ class _Policy:
 
     def _is_raw(self, weight: int) -> bool:
         """Whether a weight is made of a layer's plain outputs, as when one layer gives the logits and the value."""
-        region = self._layers.arithmetic_before([weight])
-        return bool(self._layers.last_layers([weight])) and all(map(self._keeps_form, region))
+        return all(map(self._keeps_form, self._layers.arithmetic_before([weight])))
 
 
 def _draws_anything(evidence: Evidence) -> bool:
