@@ -16,6 +16,7 @@ from gradscope.capture.collectors.blockages import Blockages
 from gradscope.capture.collectors.broadcasts import Broadcasts
 from gradscope.capture.collectors.calls import CallSummaries
 from gradscope.capture.collectors.checkpoints import Checkpoints
+from gradscope.capture.collectors.compiled_outputs import CompiledOutputs
 from gradscope.capture.collectors.constants import Constants
 from gradscope.capture.collectors.crossings import Crossings
 from gradscope.capture.collectors.describe import TensorDescriber
@@ -145,7 +146,8 @@ class Tracer:
         growth = Growth(clock, sites, holders)
         crossings = Crossings(context, stamps, variables)
         checkpoints = Checkpoints(context, clock, values)
-        lineages = Lineages(context, clock, values, watches, [Broadcasts(clock), Activations(clock)])
+        compiled_outputs = CompiledOutputs()
+        lineages = Lineages(context, clock, values, watches, compiled_outputs, [Broadcasts(clock), Activations(clock)])
         switches = Switches(clock, sites)
 
         # They hear each event in this order.
@@ -207,7 +209,7 @@ class Tracer:
             engine,
             optimizers,
             TrainingTools(context, clock, sites, values, replicas, optimizers.id_of),
-            Compiler(context, user, sites, mode_stack, meter.before_compiled_call if meter else None),
+            Compiler(context, user, sites, mode_stack, compiled_outputs, meter.before_compiled_call if meter else None),
             Sharding(context, leaves),
             DeviceGraphs(gaps),
             mode_stack,

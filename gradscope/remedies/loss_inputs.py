@@ -44,7 +44,7 @@ class RemoveActivation(Remedy):
     @property
     def help(self) -> str:
         return (
-            f"remove this {self.activation}, so that `{self.consumer}` gets the logits;"
+            f"remove the {self.activation}, so that `{self.consumer}` gets the logits;"
             " apply it separately wherever you need probabilities, as for predictions"
         )
 
@@ -65,7 +65,7 @@ class UseLogSoftmax(Remedy):
 
     @property
     def help(self) -> str:
-        return "use log_softmax in place of this softmax, and take .exp() of it wherever you need probabilities"
+        return "use log_softmax in place of the softmax, and take .exp() of it wherever you need probabilities"
 
 
 @dataclass(frozen=True)

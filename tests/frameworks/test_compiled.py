@@ -43,3 +43,18 @@ def test_a_nan_inside_the_region():
 
 def test_state_carried_through_the_region():
     assert_explained(run(TRAINING.format("", "state = forward(x, state)  # cause")), "stale-graph", "state")
+
+
+@pytest.mark.parametrize("result", ["model(t).softmax(1).view(-1, 3)", "model(t).log_softmax(1)"])
+def test_an_activation_that_ends_the_region(result):
+    traced = run(f"""
+        model = mlp(3); opt = sgd(model)
+        @torch.compile(backend="aot_eager", dynamic=True)
+        def forward(t):
+            return {result}  # cause
+        opt.zero_grad(); F.cross_entropy(forward(x), torch.zeros(6).long()).backward(); opt.step()
+    """)
+    if "log_softmax" in result:
+        assert_quiet(traced)
+    else:
+        assert_explained(traced, "double-activation")

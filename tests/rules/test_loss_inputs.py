@@ -79,12 +79,12 @@ def objective():
         return out.square().mean()
     return (out - flat).square().mean()  # cause
 train(one, objective, 8)
-=== softmax through views | double-activation | scores | remove this softmax
+=== softmax through views | double-activation | scores | remove the softmax
 def objective():
     scores = three(x).softmax(1)  # cause
     return F.cross_entropy(scores.t().contiguous().t().reshape(-1, 3)[:6], labels)
 train(three, objective)
-=== layer in a container | double-activation | net.1 | remove this sigmoid
+=== layer in a container | double-activation | net.1 | remove the sigmoid
 net = nn.Sequential(one, nn.Sigmoid())  # cause
 train(net, lambda: nn.BCEWithLogitsLoss()(net(x).squeeze(1), flat.sigmoid()))
 === sigmoid before cross entropy | double-activation

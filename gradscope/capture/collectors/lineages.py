@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradscope import op_families as families
 from gradscope import ops
+from gradscope.capture.collectors.compiled_outputs import CompiledOutputs
 from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector, Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
@@ -75,12 +76,19 @@ class Inspector:
 
 class Lineages(OperationCollector):
     def __init__(
-        self, context: Context, clock: Clock, values: Values, watches: Watches, inspectors: Sequence[Inspector]
+        self,
+        context: Context,
+        clock: Clock,
+        values: Values,
+        watches: Watches,
+        compiled: CompiledOutputs,
+        inspectors: Sequence[Inspector],
     ) -> None:
         self._gaps = context.gaps
         self._clock = clock
         self._values = values
         self._watches = watches
+        self._compiled = compiled
         self._inspectors = inspectors
         self._known_sites: set[CallSite] = set()
         self._hearings: dict[CallSite, tuple[int, int]] = {}  # since the last waking: first iteration, and calls
@@ -135,7 +143,7 @@ class Lineages(OperationCollector):
         value = self._values.get(tensor) or self._values.ensure(tensor)
         if value.lineage is None:
             stamp = stamp_of(internals.grad_fn_of(tensor))
-            value.lineage = Lineage(stamp.site if stamp else value.site)
+            value.lineage = Lineage(stamp.site if stamp else value.site, scaled=self._compiled.scale_of(tensor))
         return value.lineage
 
     def _hear(self, call: OperationCall) -> HeardCall:

@@ -73,14 +73,19 @@ class TrainMode(OperationCollector):
         return ops.of_call(name).name in MODE_DEPENDENT
 
     def after_operation(self, call: OperationCall) -> int:
+        site, has_grad = call.site, is_grad_enabled()
+        if site is self._sentinel and (site, has_grad) in self._trails:
+            return self._next_hearing(site)
         dependence = dependence_of(ops.of_call(call.name).name, call)
         if self._clock.backward_depth or dependence is None or dependence.kind == "noise" or not dependence.is_active:
             return NEVER
-        site, has_grad = call.site, is_grad_enabled()
         if (site, has_grad) not in self._trails:
             self._note_pass(call, has_grad, moves_statistics=dependence.kind == "statistics")
         if self._sentinel is None and has_grad:
             self._sentinel = site
+        return self._next_hearing(site)
+
+    def _next_hearing(self, site: CallSite) -> int:
         if site is self._sentinel and self._sentinel_calls < SENTINEL_CALLS:
             self._sentinel_calls += 1
             return self._clock.iteration

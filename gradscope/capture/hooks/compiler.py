@@ -10,9 +10,10 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from gradscope import ops
+from gradscope.capture.collectors.compiled_outputs import CompiledOutputs
 from gradscope.capture.core.context import Context
 from gradscope.capture.hooks.mode_stack import ModeStack
-from gradscope.capture.stacks.sites import CallSites
+from gradscope.capture.stacks.sites import CallSite, CallSites
 from gradscope.capture.stacks.usercode import UserCode
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.patches import Patches
@@ -31,6 +32,7 @@ class Compiler:
         user: UserCode,
         sites: CallSites,
         mode_stack: ModeStack,
+        outputs: CompiledOutputs,
         on_call: Callable[[FrameType], None] | None = None,
     ) -> None:
         """`on_call` hears that a frame is about to call a compiled function."""
@@ -39,6 +41,7 @@ class Compiler:
         self._user = user
         self._sites = sites
         self._mode_stack = mode_stack
+        self._outputs = outputs
 
     def install(self, patches: Patches) -> None:
         def attach() -> None:
@@ -116,7 +119,11 @@ class Compiler:
                     in_place=writes or node.kwargs.get("inplace") is True,
                 )
             )
+        self._outputs.note_graph(graph, lambda node: self._site_of(known[index[node]]) if node in index else None)
         return known[start:]
+
+    def _site_of(self, operation: CompiledOp) -> CallSite:
+        return CallSite(operation.stack, self._sites.stacks[operation.stack], self._user.sources)
 
 
 def _is_finite_number(value: Any) -> bool:
