@@ -13,6 +13,7 @@ from gradscope.record.graph import Graph, ParameterId
 from gradscope.record.model import Record
 from gradscope.record.parameters import is_template, origins
 
+ORIGIN = " (created at "
 _NODES_TO_WEIGHT = 12  # how far from an activation the layer that feeds it is looked for
 
 
@@ -39,7 +40,7 @@ def parameters_by_module(record: Record) -> dict[str, list[ParameterId]]:
             span = record.stacks[born].span
         module = module or "unnamed"
         if span:
-            module += f" (created at {os.path.basename(span.file)}:{span.line})"
+            module += f"{ORIGIN}{os.path.basename(span.file)}:{span.line})"
         modules.setdefault(module, []).append(index)
     return modules
 

@@ -11,7 +11,8 @@ from gradscope.record.parameters import last_norm
 from gradscope.record.status import ParameterStatus, parameter_statuses
 
 STATES = (
-    "NaN or inf gradient", "no gradient", "zero gradient", "not stepped", "not moved", "unknown", "moved", "frozen",
+    "NaN or inf gradient", "no gradient", "zero gradient", "not stepped", "not moved", "unknown", "moved",
+    "not trained", "frozen",
 )  # fmt: skip
 """Worst first."""
 
@@ -19,7 +20,8 @@ STATES = (
 @dataclass(frozen=True)
 class ModuleRow:
     name: str
-    state: str  # that of the parameter that fares worst
+    path: str  # the name without the line that tells it from a namesake
+    state: str
     elements: int
     gradient_norm: float | None  # at the end
     relative_update: float | None  # the latest that was measured
@@ -45,16 +47,19 @@ def module_rows(report: Report) -> list[ModuleRow]:
         updates = modules.relative_updates(record, members)
         concerned = {number: finding for number, finding in findings if set(members) & set(finding.parameters)}
         activation, units = next((blocked[index] for index in members if index in blocked), ("", None))
+        path = name.partition(modules.ORIGIN)[0]
+        has_run = path == name or any(parameter.reached for parameter in parameters)
         rows.append(
             ModuleRow(
                 name,
-                state=min((_state(statuses[index]) for index in members), key=STATES.index),
+                path,
+                state=_module_state([statuses[index] for index in members]),
                 elements=sum(math.prod(parameter.shape) for parameter in parameters),
                 gradient_norm=math.hypot(*norms) if norms else None,
                 relative_update=updates[-1][1] if updates else None,
                 moved=sum(parameter.moved for parameter in parameters),
                 tensors=len(parameters),
-                saved_bytes=saved[name],
+                saved_bytes=saved[path] if has_run else 0,
                 blocked=activation,
                 blocked_share=units.blocked / units.total if units else 0.0,
                 findings=tuple(concerned),
@@ -80,6 +85,14 @@ def remarks(row: ModuleRow) -> list[str]:
     return found
 
 
+def _module_state(statuses: list[ParameterStatus]) -> str:
+    """That of the parameter that fares worst. A redundant bias has a zero gradient, and says nothing of its layer."""
+    states = set(map(_state, statuses))
+    if "moved" in states:
+        states.discard("zero gradient")
+    return min(states, key=STATES.index)
+
+
 def _state(status: ParameterStatus) -> str:
     facts = status.facts
     if not facts.trainable:
@@ -87,7 +100,7 @@ def _state(status: ParameterStatus) -> str:
     if math.isnan(last_norm(facts) or 0):
         return "NaN or inf gradient"
     if not (status.got_gradient or facts.moved):
-        return "no gradient"
+        return "no gradient" if status.trained else "not trained"
     if facts.last_norm == 0:
         return "zero gradient"
     if facts.moved:

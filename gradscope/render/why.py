@@ -44,7 +44,7 @@ def print_modules(report: Report, spikes: Answer, file: TextIO) -> None:
         update = "" if row.relative_update is None else f"{row.relative_update:.2g}"
         lead = Text(f"{name:<{column}}  {number_text(row.gradient_norm):>10}  {update:>8}  ")
         state = "; ".join([row.state, *_codes(report, row), *remarks(row)])
-        lines.append(Text.assemble(lead, (state, "" if row.state in ("moved", "frozen") else "bold")))
+        lines.append(Text.assemble(lead, (state, "" if row.state in ("moved", "not trained", "frozen") else "bold")))
     if len(rows) > len(shown):
         lines.append(Text(f"and {len(rows) - len(shown):,} more, which --format json and report.html list"))
     lines.append(Text())

@@ -151,6 +151,17 @@ def test_the_table_has_every_module_worst_first(deep):
     assert output.getvalue().splitlines()[1].startswith("model.0 ")
 
 
+def test_a_redundant_bias_and_a_model_kept_for_evaluation_do_not_lead_the_table():
+    report = run("""
+        model, best = mlp(), nn.Linear(4, 1); opt = sgd(model)
+        for _ in range(3):
+            opt.zero_grad(); (model(x).mean() - model(2 * x).mean()).backward(); opt.step()
+        best(x)
+    """).report
+    assert [(row.state, row.moved) for row in module_rows(report) if row.name == "model.2"] == [("moved", 1)]
+    assert [(row.name, row.state) for row in module_rows(report)][-1] == ("best", "not trained")
+
+
 def keys_in(value):
     if isinstance(value, dict):
         return {*value, *keys_in(list(value.values()))}

@@ -18,6 +18,7 @@ from gradscope.render.wording import printable, shorten
 
 _MOST_CURVES = 8
 _MOST_MARKS = 8
+_MOST_RATE_CHANGES = 24  # with more, the record may have thinned them, and steps would show rates that were not used
 _LONGEST_LABEL = 32
 _LOGARITHMIC_FROM = 300  # the ratio of the largest value to the smallest
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB")
@@ -61,10 +62,11 @@ def plots(record: Record) -> list[Plot]:
     live: Curve = {sample.iteration: sample.live_nodes for sample in samples}
     if not any(held.values()):
         held = {}
+    changes_seldom = all(len(rate.points) <= _MOST_RATE_CHANGES for rate in record.rates)
     found = [
         Plot("loss", "Loss", _losses(record), "as passed to backward, without a GradScaler's scale"),
         Plot("norm", "Gradient norm", {"all parameters": norm}, "before clipping"),
-        Plot("rate", "Learning rate", _rates(record), from_zero=True, stepped=True),
+        Plot("rate", "Learning rate", _rates(record), from_zero=True, stepped=changes_seldom),
         Plot(
             "held", "Saved tensors left after each iteration", {_BYTE_UNITS[power]: held}, "estimated", from_zero=True
         ),

@@ -53,7 +53,7 @@ class ModuleTable:
 
 def module_table(report: Report) -> ModuleTable:
     record, rows = report.records[0], module_rows(report)
-    saved, listed = saved_bytes_by_module(record), {row.name for row in rows}
+    saved, listed = saved_bytes_by_module(record), {row.path for row in rows}
     others = [(name, size) for name, size in saved.most_common() if name not in listed]
     return ModuleTable(rows, others, saved.total(), record.module_classes)
 
