@@ -19,10 +19,13 @@ CODES = (
     "loss-broadcast", "double-activation", "module-mode",
     "missing-detach",
     "out-of-memory",
+    "future-leak", "batch-mixing",
 )  # fmt: skip
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+CheckStatus = Literal["passed", "failed", "inconclusive", "not applicable"]
+CHECK_STATUSES: tuple[CheckStatus, ...] = ("failed", "inconclusive", "passed", "not applicable")
 Role = Literal[
     "made", "stored", "entered", "freed", "needed", "saved", "written", "cut", "switched", "used", "born",
     "backward", "cleared", "stepped", "optimizer", "taken",
@@ -140,6 +143,16 @@ class TermTable:
 
 
 @dataclass(frozen=True)
+class Check:
+    """What became of one experiment of `gradscope check`."""
+
+    name: str
+    status: CheckStatus
+    detail: str  # it may have several lines
+    is_listing: bool = False  # it shows measurements, and judges nothing
+
+
+@dataclass(frozen=True)
 class Report:
     records: tuple[Record, ...]  # one for each process that used autograd; never empty
     findings: tuple[Finding, ...]  # most important first
@@ -150,6 +163,7 @@ class Report:
     checked: tuple[str, ...] = ()  # the topics of the rules that had something to check
     unchecked: tuple[str, ...] = ()  # those that the run was too short for, or its record too incomplete
     terms: TermTable = TermTable()  # of the first record
+    checks: tuple[Check, ...] = ()  # empty unless the run was one of `gradscope check`
 
     def key_of(self, finding: Finding) -> FindingKey:
         return finding.key(self.records[finding.record])

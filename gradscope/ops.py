@@ -118,6 +118,13 @@ TABLE: tuple[Op, ...] = (
     *_each("normal bernoulli", Trait.FLAT | Trait.REFILLS),
 )
 
+# The names of calls that can move information between positions or samples.
+RESHAPES = ("view", "reshape", "view_as", "reshape_as", "unflatten", "flatten")
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
+ATTENTION = ("multi_head_attention_forward", "scaled_dot_product_attention")
+SOFTMAXES = ("softmax", "log_softmax", "softmin", "gumbel_softmax")
+MATRIX_PRODUCTS = ("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "baddbmm", "einsum", "spmm", "_sparse_mm")
+
 _SINGULAR_FAMILIES = ("linalg_", "cholesky", "special_")
 _ROUNDED_DIVISIONS = ("DivBackward2", "DivBackward3")
 _AUGMENTED = frozenset(

@@ -52,6 +52,7 @@ from gradscope.capture.collectors.watching import Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import Stamps
+from gradscope.capture.experiments.session import Session
 from gradscope.capture.gaps import GapLog
 from gradscope.capture.graphs.archive import Archive
 from gradscope.capture.graphs.backward import GraphWalker
@@ -61,6 +62,7 @@ from gradscope.capture.hooks.compiler import Compiler
 from gradscope.capture.hooks.dataflow import Dataflow
 from gradscope.capture.hooks.device_graphs import DeviceGraphs
 from gradscope.capture.hooks.engine import Engine
+from gradscope.capture.hooks.experiments import ExperimentHooks
 from gradscope.capture.hooks.metering import MeteredObserver, Metering
 from gradscope.capture.hooks.mode_stack import ModeStack
 from gradscope.capture.hooks.module_modes import ModuleModeHooks
@@ -180,6 +182,11 @@ class Tracer:
         if options.study == "memory":
             meter = Meter(context, clock, user, variables, sites, leaves, naming)
             listeners += [meter, meter.outcome]
+        study_hooks: list[Hook] = []
+        if options.study == "check":
+            session = Session(context, clock, sites, leaves, functions)
+            listeners.append(session)
+            study_hooks.append(ExperimentHooks(context, sites, session))
         watches.add(listeners)
         collectors = Collectors(context, listeners)
         loop = Loop(context, clock, collectors, on_iteration)
@@ -212,6 +219,7 @@ class Tracer:
             Compiler(context, user, sites, mode_stack, compiled_outputs, meter.before_compiled_call if meter else None),
             Sharding(context, leaves),
             DeviceGraphs(gaps),
+            *study_hooks,
             mode_stack,
         ]
         if meter:

@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 from gradscope import __version__
+from gradscope.cli.check import check
 from gradscope.cli.explain import explain
 from gradscope.cli.fix import fix
 from gradscope.cli.memory import memory
@@ -28,6 +29,7 @@ app = typer.Typer(
     cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command(context_settings={"allow_interspersed_args": False})(trace)
+app.command(context_settings={"allow_interspersed_args": False})(check)
 app.command(context_settings={"allow_interspersed_args": False})(fix)
 app.command(context_settings={"allow_interspersed_args": False})(memory)
 app.command()(report)

@@ -9,13 +9,14 @@ from typing import Any
 
 from msgspec import structs
 
+from gradscope.diagnose import checks
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.judge import Described, Judge
 from gradscope.diagnose.registry import CRASH_RULES, SILENT_RULES
 from gradscope.diagnose.rules.out_of_memory import blame_leaks
 from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
 from gradscope.diagnose.term_table import term_table
-from gradscope.findings import SEVERITIES, Dismissal, Finding, Report, TermTable
+from gradscope.findings import SEVERITIES, Check, Dismissal, Finding, Report, TermTable
 from gradscope.process.tracebacks import print_if_debugging
 from gradscope.record.facts import Failure
 from gradscope.record.keys import FindingKey
@@ -54,6 +55,7 @@ class _Diagnosis:
         terms = TermTable()
         with self._guarded(0):
             terms = term_table(self._evidences[0])
+        table = self._checks()
         for index, error in self._rule_errors.items():
             record = self._records[index]
             self._records[index] = structs.replace(record, internal_errors=[*record.internal_errors, error])
@@ -62,6 +64,7 @@ class _Diagnosis:
             self._without_repeats(findings),
             exit_status=self._exit_status,
             dismissed=tuple(dict.fromkeys(map(self._dismissal, dismissed))),
+            checks=table,
             checked=tuple(topic for topic, checked in self._topics.items() if checked),
             unchecked=tuple(topic for topic, checked in self._topics.items() if not checked),
             terms=terms,
@@ -75,6 +78,19 @@ class _Diagnosis:
         except Exception as error:
             print_if_debugging(error)
             self._rule_errors.setdefault(record, f"a rule failed with {type(error).__name__}: {error}")
+
+    def _checks(self) -> tuple[Check, ...]:
+        if all(record.experiments is None for record in self._records):
+            return ()
+        table = []
+        for name in checks.NAMES:
+            self._topics.pop(name, None)  # the table says more than the list of topics
+            rows = [Check(name, "inconclusive", "gradscope failed to judge the result")] * len(self._evidences)
+            for index, evidence in enumerate(self._evidences):
+                with self._guarded(index):
+                    rows[index] = checks.check_of(name, evidence)
+            table.append(checks.gravest(rows))
+        return tuple(table)
 
     def _crashes(self) -> Iterator[Finding]:
         for index, record in enumerate(self._records):

@@ -9,6 +9,7 @@ from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.rules import (
     autograd_error,
     backward_seed,
+    batch_mixing,
     checkpoint,
     custom_function,
     cut_draws,
@@ -16,6 +17,7 @@ from gradscope.diagnose.rules import (
     double_activation,
     double_backward,
     flat_paths,
+    future_leak,
     grad_aliasing,
     grad_clipping,
     grad_lifecycle,
@@ -42,6 +44,7 @@ from gradscope.diagnose.rules import (
     unsynced_gradients,
     unused_input,
     unused_parameter,
+    wrong_backward,
     zero_gradient,
 )
 from gradscope.diagnose.suspicions import Rule
@@ -74,6 +77,9 @@ SILENT_RULES: tuple[Rule[Any], ...] = (
     *nonfinite.RULES,
     *unobserved.RULES,
     *checkpoint.RULES,
+    *wrong_backward.RULES,
+    *batch_mixing.RULES,
+    *future_leak.RULES,
     *stale_graph.RULES,
     *graph_growth.RULES,
     *modified_inplace.RULES,

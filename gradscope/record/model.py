@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct, field
 
 from gradscope.record import facts
+from gradscope.record.experiments import Experiments
 from gradscope.record.flow import Flow, Jump, NormSample, UpdateSizes
 from gradscope.record.gaps import Gap, GapKind
 from gradscope.record.graph import Backward, Graph
@@ -89,6 +90,7 @@ class Record(Struct):
     compiled: list[facts.CompiledOp] = []
     failures: list[facts.Failure] = []
     memory: MemoryProfile | None = None  # only in a trial of `gradscope memory`
+    experiments: Experiments | None = None  # only in a run of `gradscope check`
 
     has_loss_inputs: bool = False  # shapes and activations were followed
     broadcasts: list[Broadcast] = []

@@ -22,6 +22,7 @@ def report_data(report: Report, graphs: Mapping[int, str] = {}) -> dict[str, Any
         "silenced": report.silenced,
         "checked": list(report.checked),
         "unchecked": list(report.unchecked),
+        "checks": [{"name": check.name, "status": check.status, "detail": check.detail} for check in report.checks],
         "findings": [
             _finding_data(finding, Sources(report.records[finding.record]), graphs.get(index))
             for index, finding in enumerate(report.findings)

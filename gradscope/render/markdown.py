@@ -22,6 +22,7 @@ def report_markdown(report: Report) -> str:
         ("exit status", "" if report.exit_status is None else str(report.exit_status)),
         ("versions", wording.versions_text(report)),
         *wording.caveats(report),
+        *((f"{check.name} ({wording.status_word(check)})", check.detail) for check in report.checks),
         *wording.coverage(report),
     ]
     rows = [row for topic, text in facts if text for row in wrap(f"{topic}: {text}", PLAIN_WIDTH)]

@@ -11,6 +11,7 @@ from rich.text import Text
 from gradscope.findings import Finding, Report
 from gradscope.quantities import counted
 from gradscope.render import wording
+from gradscope.render.checks import check_lines
 from gradscope.render.console import PLAIN_WIDTH, hanging, open_console, write, write_lines
 from gradscope.render.sources import Sources, excerpts
 from gradscope.render.underline import FRAME_STYLE, excerpt_lines
@@ -84,6 +85,10 @@ def _report_lines(report: Report, width: int, out: Path | None, graphs: Mapping[
     for topic, text in wording.caveats(report):
         style = "bold" if topic == "limit" else "bold yellow"
         lines += hanging(Text(f"{topic}: ", style), text, width, indent=2)
+    if report.checks:
+        if lines and lines[-1].plain:
+            lines.append(Text())
+        lines += [*check_lines(report.checks, width), Text()]
     return lines + _closing(report, width, out, paths.get(-1))
 
 

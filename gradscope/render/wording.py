@@ -6,13 +6,14 @@ import re
 import shlex
 from collections import Counter
 
-from gradscope.findings import SEVERITIES, Finding, Report
+from gradscope.findings import SEVERITIES, Check, Finding, Report
 from gradscope.quantities import counted
 from gradscope.record.graph import Shape
 from gradscope.record.keys import ParameterKey, parameter_keys
 from gradscope.record.status import parameter_statuses
 
 NEVER_CHECKED = "whether the data, the model and the hyperparameters suit the task"
+NEXT_STEP = "`gradscope check` tests custom backwards, causality and sample mixing"
 _INTERRUPTED = 130  # the exit status after Ctrl-C
 
 # Control characters steer terminals, direction marks reorder text, and XML or UTF-8 cannot hold the rest.
@@ -111,7 +112,14 @@ def coverage(report: Report) -> list[tuple[str, str]]:
     if report.unchecked:
         unchecked = f"{', '.join(report.unchecked)} (too little of the run was seen); {NEVER_CHECKED}"
     lines = [("checked", ", ".join(report.checked)), ("not checked", unchecked)]
+    if not (report.checks or report.exit_status):
+        lines.append(("next", NEXT_STEP))
     return [(topic, text) for topic, text in lines if text]
+
+
+def status_word(check: Check) -> str:
+    """A listing judges nothing, so it does not pass."""
+    return "listed" if check.is_listing else check.status
 
 
 def caveats(report: Report) -> list[tuple[str, str]]:

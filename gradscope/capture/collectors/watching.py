@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -27,6 +27,7 @@ class OperationCall:
     kwargs: dict[str, Any]
     result: Any
     caller: FrameType | None
+    function: Callable[..., Any]
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         """An argument, whether it was given by position or by keyword."""

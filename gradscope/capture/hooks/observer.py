@@ -142,7 +142,7 @@ class Observer(TorchFunctionMode):
 
             watch = operation.watch
             if watch is not None and (site not in watch.due or watch.due[site] <= clock.iteration):
-                watch.tell(OperationCall(operation.name, site, args, kwargs, result, caller))
+                watch.tell(OperationCall(operation.name, site, args, kwargs, result, caller, func))
 
             is_simple = clock.nodes != nodes and type(result) is Tensor
             if is_routine and is_simple and site.made < site.check_at and site.checkpoint is None:

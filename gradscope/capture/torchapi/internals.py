@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from types import CodeType, FrameType
 from typing import Any
@@ -38,6 +38,7 @@ DDP_SETUP, DDP_BEFORE_FORWARD = "_ddp_init_helper", "_pre_forward"
 PROFILER_STARTS = ("_prepare_profiler", "_enable_profiler")
 FSDP_PACKAGE, FSDP2_MODULE = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard._fsdp_param"
 _COMPILED_AUTOGRAD_MODULE = "torch._dynamo.compiled_autograd"
+LOADER_ITERATOR = "_BaseDataLoaderIter"
 _DEVICE_MODULE = "torch.utils._device"
 
 MISSING: list[tuple[GapKind, str]] = []
@@ -343,6 +344,22 @@ def ranks_of(wrapper: Any) -> tuple[int, ...]:
 def wrapped_parameters(wrapper: Any) -> list[tuple[Tensor, bool]]:
     """The parameters inside a DistributedDataParallel, and whether it was told to ignore each."""
     return [(tensor, name in wrapper.parameters_to_ignore) for name, tensor in wrapper.module.named_parameters()]
+
+
+@contextlib.contextmanager
+def before_collectives(action: Callable[..., None]) -> Iterator[None]:
+    """Call `action`, which must raise, in place of the test with which every collective begins."""
+    module: Any = torch.distributed.distributed_c10d
+    original, module._rank_not_in_group = module._rank_not_in_group, action
+    try:
+        yield
+    finally:
+        module._rank_not_in_group = original
+
+
+def batching_of(iterator: Any) -> tuple[object, int | None]:
+    """The collate function and the batch size of a DataLoader's iterator."""
+    return iterator._collate_fn, getattr(iterator._index_sampler, "batch_size", None)
 
 
 def members(module: torch.nn.Module) -> dict[str, Any]:
