@@ -15,7 +15,7 @@ from .bench import trace
 SAMPLES = [
     path
     for path in sorted((Path(__file__).parents[2] / "sample_models").glob("*.py"))
-    if not re.search(r"^Finding: (none|unsynced-gradients)", path.read_text(), re.MULTILINE)
+    if not re.search(r"^(Finding: (none|unsynced-gradients)|Command: check)", path.read_text(), re.MULTILINE)
 ]
 # For help that no patch carries out: words of the help, the code that it is about, and what a reader makes of it.
 BY_HAND = {

@@ -7,10 +7,18 @@ from pathlib import Path
 import pytest
 from programs import assert_explained, assert_quiet, run
 
+from gradscope.capture.options import TraceOptions
 from gradscope.findings import CODES
 
 SAMPLES = sorted((Path(__file__).parents[2] / "sample_models").glob("*.py"))
 NEEDS_RANKS = "unsynced-gradients"  # tests/frameworks/test_replicas.py runs its sample and its page
+
+
+def options_for(text):
+    """Some faults are found only by `gradscope check`, and their sample or page says so."""
+    if "Command: check" in text or "Only `gradscope check`" in text:
+        return TraceOptions(study="check")
+    return None
 
 
 def stated_code(sample):
@@ -21,7 +29,11 @@ def stated_code(sample):
     "sample", [path for path in SAMPLES if stated_code(path) != NEEDS_RANKS], ids=lambda path: path.stem
 )
 def test_sample(sample):
-    result = run(sample.read_text().replace('__name__ == "__main__"', "True"), prelude="")
+    result = run(
+        sample.read_text().replace('__name__ == "__main__"', "True"),
+        prelude="",
+        options=options_for(sample.read_text()),
+    )
     if stated_code(sample) == "none":
         assert_quiet(result)
     else:
@@ -36,6 +48,6 @@ def test_every_code_has_a_sample():
 def test_explanation(code):
     page = (files("gradscope") / "explanations" / f"{code}.md").read_text()
     wrong, right = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]
-    assert [finding.code for finding in run(wrong, prelude="").alarms] == [code]
-    assert run(right, prelude="").error is None
-    assert run(right, prelude="").alarms == []
+    assert [finding.code for finding in run(wrong, prelude="", options=options_for(page)).alarms] == [code]
+    result = run(right, prelude="", options=options_for(page))
+    assert (result.error, result.alarms) == (None, [])

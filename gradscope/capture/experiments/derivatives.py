@@ -134,9 +134,7 @@ class Comparison:
         if test.absent:
             return
         first, second = (found[test.position] for found in self._gradients[:2])
-        incoming = [
-            part.to(first).view_as(first) for part in self._seeds[0] if part.numel() == first.numel()
-        ]
+        incoming = [part.to(first).view_as(first) for part in self._seeds[0] if part.numel() == first.numel()]
         test.ignores_incoming = torch.equal(first, second) and torch.equal(first, self._rescaled[test.position])
         test.passes_incoming = any(torch.equal(first, part) for part in incoming)
         nonlinearity = _distance(_flat(self._rescaled[test.position]), _RESCALING * _flat(first))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradscope import ops
-from gradscope.capture.experiments.isolation import Inconclusive
 from gradscope.capture.experiments.replay import ROUNDING, Change, Replay, differs
 from gradscope.capture.experiments.scoring import Input, Scoring
 from gradscope.capture.experiments.tape import Value
