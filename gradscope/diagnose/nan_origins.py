@@ -14,6 +14,7 @@ from gradscope.record.graph import Graph
 from gradscope.record.places import Span, StackId
 from gradscope.remedies import Remedy
 from gradscope.remedies.paths import KeepPositive
+from gradscope.remedies.results import FuseLogarithm
 
 COMPILED_NODE = "CompiledFunctionBackward"
 NODES_TO_MASK = 8
@@ -176,10 +177,10 @@ class OriginSearch:
 
     def _advice(self, index: int, in_backward: bool = False) -> Remedy | str:
         op = self._op(index)
-        if op in domains.LOGARITHMS:
+        if op == "log":
             for child in self._graph.nodes[index].inputs:
                 if fused := _LOG_OF.get(self._op(child)):
-                    return f"use {fused} in place of {self._op(child)} followed by {op}"
+                    return FuseLogarithm(self._op(child), fused)
         remedy = domains.advice_for(op, in_backward)
         argument = next((operand for operand in self._fact.operands.get(index, []) if operand.slot == "self"), None)
         if (

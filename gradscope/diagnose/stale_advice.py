@@ -8,21 +8,24 @@ import re
 from gradscope import ops
 from gradscope.diagnose import graphs
 from gradscope.diagnose.carriers import Carrier, MixedGraph, runs_in_loop_of, share_a_loop
+from gradscope.diagnose.conversions import converted_attribute
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.phrases import listed
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId
+from gradscope.remedies import Remedy
 from gradscope.remedies.old_graphs import (
     CollectWithoutGrad,
     DetachCarried,
     DetachStored,
+    EmptyRollout,
     FreshDefault,
     MakeConstant,
-    OldGraphRemedy,
     Recompute,
     ResetSum,
     UseFunctionalCall,
 )
+from gradscope.remedies.optimizers import WrapParameterLast
 from gradscope.source.files import called_name, span_of
 from gradscope.source.flow import Step, last_word
 
@@ -36,7 +39,7 @@ _COMPARISONS = ("sub", "loss", "kl_div", "cross_entropy", "dist")
 _MEMOISERS = ("cache", "lru_cache", "cached_property", "cached", "lazy_property")
 _INDEX = re.compile(r"\[([^]]*)\]")
 
-Advice = tuple[OldGraphRemedy | str, Span | None]
+Advice = tuple[Remedy | str, Span | None]
 """A remedy, and the line to change when that is not where the old graph enters."""
 
 
@@ -48,6 +51,7 @@ class StaleAdvisor:
         self._carrier = carrier
         self._name = carrier.name or evidence.source.text(evidence.span(carrier.made))
         behind = graphs.parameters_in(self._graph, graphs.upstream(self._graph, mixed.old - self._leaves()))
+        self._behind = behind
         self._trained = set(filter(self._is_being_trained, behind))
         self._only_here = self._trained - self._reached_otherwise()
 
@@ -63,6 +67,8 @@ class StaleAdvisor:
                 f" directly: leave that module out, or use {HOOKED_WEIGHTS[library]} for it"
             )
             return advice, made
+        if converted := self._converted_parameter():
+            return converted
         if any(crossing.declared for crossing in carrier.crossings):
             return UseFunctionalCall(name), carrier.store.span if carrier.store else made
         if name in map(evidence.parameter_name, self._only_here):
@@ -79,12 +85,23 @@ class StaleAdvisor:
             return self._collection() or (MakeConstant(name), bound)
         return self._for_state()
 
+    def _converted_parameter(self) -> Advice | None:
+        """For a weight that its module lost, because the attribute holds a value computed from the Parameter."""
+        for index in sorted(self._behind - self._trained):
+            parameter = self._evidence.record.parameters[index]
+            name = converted_attribute(self._evidence, parameter)
+            if name and last_word(name) == last_word(self._name):
+                return WrapParameterLast(name), self._evidence.span(parameter.born)
+        return None
+
     def _for_state(self) -> Advice:
         """For a value that one iteration hands to the next."""
         evidence, carrier, name, store = self._evidence, self._carrier, self._name, self._carrier.store
         if store is not None and (default := _mutable_default(evidence, store)):
             return FreshDefault(name), default
         if frozen := self._trained_only_by_later_iterations():
+            if store is not None and store.kind == "collect" and self._was_used_up(frozen):
+                return EmptyRollout(name, self._spoken(frozen)), store.span
             advice = (
                 f"keep the detached inputs of this computation instead, and compute `{name}` from them in the"
                 f" iteration that uses it; detaching `{name}` would silently freeze {self._spoken(frozen)}"
@@ -179,6 +196,11 @@ class StaleAdvisor:
             if stack not in fresh and runs_in_loop_of(self._evidence, stack, self._mixed.call.stack):
                 frozen |= graphs.parameters_in(self._graph, nodes[index].inputs) & self._only_here
         return frozen
+
+    def _was_used_up(self, parameters: set[ParameterId]) -> bool:
+        """Whether the old work of these weights was backpropagated in the iteration that did it."""
+        nodes = [self._graph.nodes[index] for index in self._users(parameters)]
+        return all(node.freed_by is not None and node.freed_age == node.age for node in nodes)
 
     def _leaves(self) -> set[int]:
         return {index for index, node in enumerate(self._graph.nodes) if node.parameter is not None}

@@ -11,6 +11,7 @@ from gradscope.diagnose.uses import any_use
 from gradscope.record.facts import CallSummary
 from gradscope.record.graph import Backward, ParameterId
 from gradscope.record.training import Event
+from gradscope.source.flow import drops_value, follow
 
 
 def lacking_gradient(evidence: Evidence) -> set[ParameterId]:
@@ -37,14 +38,34 @@ def cuts_before(
     for call in sorted(evidence.record.calls, key=lambda call: _serves_others(evidence, call, parameters)):
         paths = cuts.observed(evidence, call.cuts) + cuts.inferred(evidence, call.first.stack)
         paths = [path for path in paths if path.cut.kind != "frozen" and counts(path)]
+        seen = {id(path) for path in paths if _certainly_arrives(evidence, path, call)}
         while paths:
             # Of cuts that explain as much, a written-out detach is the likeliest to be meant.
-            best = max(paths, key=lambda path: (len(path.sources & left), path.cut.kind != "detach", path.cut.order))
+            best = max(
+                paths,
+                key=lambda path: (
+                    len(path.sources & left),
+                    id(path) in seen,
+                    path.cut.kind != "detach",
+                    path.cut.order,
+                ),
+            )
             explained = best.sources & left
             if not explained:
                 break
             left -= explained
             yield best, call.first, explained
+
+
+def _certainly_arrives(evidence: Evidence, path: CutPath, call: CallSummary) -> bool:
+    """Whether a cut's value was seen in the loss, or the source leads it to the backward call itself.
+
+    A number that only goes into the function that trains, as an action in a replay buffer does, may be mere data.
+    """
+    if path.escape is None:
+        return True
+    flow = follow(evidence.source, evidence.stack(path.escape.stack).frames, drops_value)
+    return evidence.source.node_at(evidence.span(call.first.stack)) in flow.carriers
 
 
 def _serves_others(evidence: Evidence, call: CallSummary, parameters: set[ParameterId]) -> tuple[bool, bool]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gradscope.record.places import Span
 from gradscope.remedies import Remedy
 
 
@@ -33,6 +34,37 @@ class StepAfterBackward(Remedy):
     @property
     def help(self) -> str:
         return "call backward first, then step"
+
+
+@dataclass(frozen=True)
+class AddStep(Remedy):
+    backward_frames: tuple[Span, ...] = ()  # the call stack of the optimizer's backward call, if it has only one
+
+    @property
+    def help(self) -> str:
+        if self.backward_frames:
+            return f"call {self.name}.step() after the backward call"
+        return f"call {self.name}.step() after the backward call that is meant for it"
+
+
+@dataclass(frozen=True)
+class StepOwnOptimizer(Remedy):
+    """The step at the cause belongs to another optimizer, which has a step of its own elsewhere."""
+
+    other: str
+
+    @property
+    def help(self) -> str:
+        return f"step `{self.name}` here instead of `{self.other}`, which already steps on another line"
+
+
+@dataclass(frozen=True)
+class CallBackward(Remedy):
+    """`name` is a `backward` method that the statement at the cause only mentions."""
+
+    @property
+    def help(self) -> str:
+        return f"add the parentheses: `{self.name}()`"
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,20 @@ class DetachStored(OldGraphRemedy):
 
 
 @dataclass(frozen=True)
+class EmptyRollout(OldGraphRemedy):
+    """A container whose entries need their graphs for one update, and stay in it afterwards."""
+
+    trained: str  # the weights that learn only through the entries, in words
+
+    @property
+    def change(self) -> str:
+        return (
+            f"empty {self.subject('the container')} after each update. To reuse old entries, store their inputs and"
+            f" compute them again; detaching them would silently freeze {self.trained}"
+        )
+
+
+@dataclass(frozen=True)
 class MakeConstant(OldGraphRemedy):
     """A value from before the loop, through which nothing is meant to be trained."""
 

@@ -119,15 +119,26 @@ def is_close(old: float, new: float, tolerance: float) -> bool:
 
 def _different_loss(unchanged: UnchangedUntil, before: Trial, after: Trial) -> str | None:
     for rank, losses in before.losses.items():
-        patched = after.losses.get(rank, [])
+        patched, calls = after.losses.get(rank, []), Counter[int]()
         for at, (iteration, loss) in enumerate(losses):
-            if iteration > unchanged.losses:
+            calls[iteration] += 1
+            # Once the gradients may differ, so may a loss that follows a step within the iteration, as in a GAN.
+            may_differ = iteration > unchanged.gradients and calls[iteration] > _calls_before_step(before, iteration)
+            if iteration > unchanged.losses or may_differ:
                 break
             if at >= len(patched):
                 return f"a backward call of iteration {iteration} would no longer be made"
             if not is_close(loss, patched[at][1], LOSS_TOLERANCE):
                 return f"the loss of iteration {iteration} would be {patched[at][1]:.6g}, not {loss:.6g}"
     return None
+
+
+def _calls_before_step(trial: Trial, iteration: int) -> float:
+    """How many backward calls an iteration makes before its first step; infinite if none follows that step."""
+    kinds = [event.kind for at, event in trial.report.records[0].timeline if at == iteration]
+    if "step" not in kinds or "backward" not in kinds[kinds.index("step") :]:
+        return math.inf
+    return kinds[: kinds.index("step")].count("backward")
 
 
 def _different_norm(unchanged: UnchangedUntil, before: Trial, after: Trial, has_crashed: bool) -> str | None:

@@ -21,8 +21,6 @@ SAMPLES = [
 BY_HAND = {
     "average_copied_backwards": ("write to the average", "weight.copy_(", "average.copy_("),
     "lora_both_zero": ("at random", "torch.zeros(width, rank)", "torch.randn(width, rank)"),
-    "dropped_layer_output": ("use this result", "self.norm(x)", "x = self.norm(x)"),
-    "gradient_reversal": ("one value for each argument", "* grad ", "* grad, None "),
     "heat_equation_slice": (
         "slice",
         "(rate,) = torch.autograd.grad(temperature, time, create_graph=True)",

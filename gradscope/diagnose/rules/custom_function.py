@@ -16,6 +16,7 @@ from gradscope.record.graph import Node, Shape
 from gradscope.record.places import Span
 from gradscope.remedies import Remedy
 from gradscope.remedies.paths import DropOnceDifferentiable
+from gradscope.remedies.results import ReturnNone
 from gradscope.source.files import FUNCTIONS, Function, called_name, span_of
 from gradscope.source.syntax import calls_in
 from gradscope.torch_errors import FailureKind, classify
@@ -26,7 +27,7 @@ class _Fault:
     predicate: str  # the title, after the Function's name
     span: Span | None
     label: str
-    advice: str
+    advice: Remedy | str
     names: tuple[str, ...] = ()
 
 
@@ -117,11 +118,17 @@ def _fault_in_result(
     span, parts = _returned_expressions(backward, header)
     if len(returned) < len(wanted) or any(surplus is not None for surplus in returned[len(wanted) :]):
         order = f" ({', '.join(arguments)})" if arguments else ""
+        remedy: Remedy | str = (
+            f"return one value for each argument of forward{order}, with None for those that need no gradient"
+        )
+        omitted = wanted[len(returned) :]
+        if omitted and len(parts) == len(returned) and all(shape is None for shape in omitted):
+            remedy = ReturnNone(function.name, len(omitted))
         return _Fault(
             f"takes {counted(len(wanted), 'argument')}, and its backward returns {counted(len(returned), 'gradient')}",
             span,
             f"this must return {counted(len(wanted), 'value')}",
-            f"return one value for each argument of forward{order}, with None for those that need no gradient",
+            remedy,
             tuple(arguments),
         )
     for position, (given, shape) in enumerate(zip(returned, wanted, strict=False)):

@@ -137,12 +137,16 @@ def _is_discarded(evidence: Evidence, sharing: _Sharing) -> bool:
 
 
 def _detach(evidence: Evidence, sharing: _Sharing, entry: StackId | None) -> _Advice:
-    frames, span = evidence.stack(entry).frames, None
+    frames, span, name = evidence.stack(entry).frames, None, sharing.name
     if frames:
-        span = evidence.source.narrow(frames[_depth_outside_models(evidence, entry)], sharing.name)
-    label = f"{named(sharing.name, 'the shared part')} enters this loss with its graph"
+        span = frames[_depth_outside_models(evidence, entry)]
+        # The function that made the value may have another name for it than the one that uses it.
+        spellings = (name, *evidence.flow(sharing.made).names())
+        name = next((known for known in spellings if evidence.source.mentions(span, known)), name)
+        span = evidence.source.narrow(span, name)
+    label = f"{named(name, 'the shared part')} enters this loss with its graph"
     return _Advice(
-        DetachShared(sharing.name, listed(evidence.owners(sharing.behind))),
+        DetachShared(name, listed(evidence.owners(sharing.behind))),
         "retain_graph=True would let this loss's gradients reach the wrong weights",
         evidence.site(entry, label, "entered", None, span),
     )

@@ -144,7 +144,8 @@ def _misdirected_clearing(evidence: Evidence, uncleared: Uncleared, owners: list
     """A line that clears other gradients where these should be cleared."""
     label = f"this clears other gradients, but not those of {listed(owners)}"
     for history in evidence.record.histories:
-        if history.events.count(uncleared.update) == 1 and history.events[-1].kind == "clear":
+        is_other = history.counts.keys().isdisjoint(uncleared.history.counts)
+        if is_other and history.events.count(uncleared.update) == 1 and history.events[-1].kind == "clear":
             return evidence.site(history.events[-1].stack, label, "cleared")
     return evidence.site(_repeated_clearing(evidence, uncleared.backward), label, "cleared")
 
@@ -321,7 +322,7 @@ RULES = (
         _describe_uncleared,
         unit="step",
         excuses=(HOOKED,),
-        follows_from=("shared-gradient",),
+        follows_from=("shared-gradient", "misplaced"),
         applies=has_updates,
     ),
     Rule(

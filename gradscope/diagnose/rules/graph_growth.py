@@ -30,6 +30,7 @@ _NO_LOOP = Excuse("dismissed", "no loop of the script builds these nodes")
 _IN_MODULE = Excuse("dismissed", "the loop is part of one call of a module")
 _TRAINED_ELSEWHERE = Excuse("dismissed", "in training, the same loop builds one graph that is backpropagated")
 _ONE_FORWARD_PASS = Excuse("dismissed", "the loop only combines the outputs of one forward pass")
+_OVER_PARAMETERS = Excuse("dismissed", "each pass computes with another parameter, so the model's size bounds them")
 _CUT_LOSS = Excuse("dismissed", "the loss is cut off from these graphs, which is graph-cut")
 _ROLLOUT = Excuse("note", "each pass feeds the next, and the graph ends with the rollout")
 _BOUNDED = Excuse("note", "their number has stopped growing, as in a window of fixed size")
@@ -117,6 +118,7 @@ def _excuses(evidence: Evidence, nodes: LiveNodes, holder: Holder) -> list[Excus
         (_IN_MODULE, evidence.is_in_module_call(nodes.stack, len(callers))),
         (_TRAINED_ELSEWHERE, _is_backpropagated_whole(evidence, loop)),
         (_ONE_FORWARD_PASS, _only_combines(evidence, graph, loops[0][1])),
+        (_OVER_PARAMETERS, _is_one_for_each_parameter(graph, holder)),
         (_CUT_LOSS, weights and weights <= without_gradient(evidence)),
         (_ROLLOUT, _is_recurrent(graph, holder) and _ends_with_rollout(evidence, nodes, loop)),
         (_BOUNDED, nodes.level >= LEVEL_WHEN_BOUNDED),
@@ -142,6 +144,13 @@ def _only_combines(evidence: Evidence, graph: Graph, outermost: ast.AST) -> bool
     """Whether the model ran before the loop, so that no operation inside the loop uses a weight."""
     users = [node for node in graph.nodes if any(graph.nodes[child].parameter is not None for child in node.inputs)]
     return bool(users) and not any(outermost in evidence.loops(node.stack) for node in users)
+
+
+def _is_one_for_each_parameter(graph: Graph, holder: Holder) -> bool:
+    """Whether no two of a line's results come from the same parameter, as with the fast weights of meta-learning."""
+    results = [index for index in graph.roots if graph.nodes[index].stack == holder.made]
+    sources = [graphs.parameters_in(graph, graphs.upstream(graph, [index])) for index in results]
+    return len(results) > 1 and all(sources) and sum(map(len, sources)) == len(set().union(*sources))
 
 
 def _is_recurrent(graph: Graph, holder: Holder) -> bool:

@@ -22,7 +22,7 @@ from gradscope.record.graph import ParameterId
 from gradscope.record.places import StackId
 from gradscope.record.training import Event
 from gradscope.remedies import Remedy
-from gradscope.remedies.gradients import MoveZeroGrad, StepAfterBackward
+from gradscope.remedies.gradients import AddStep, CallBackward, MoveZeroGrad, StepAfterBackward
 from gradscope.source.files import span_of
 
 LEAST_ERASED_SHARE = 0.3
@@ -147,7 +147,7 @@ def _describe_erased(evidence: Evidence, verdict: Verdict[Erased]) -> Finding:
     remedy: Remedy | str
     if erased.way == "no-step":
         title = f"`{name}` never steps, so nothing learns"
-        cause, sites, remedy = computed, some(cleared), f"call {name}.step() after the backward call"
+        cause, sites, remedy = computed, some(cleared), AddStep(name, evidence.stack(erased.backward).frames)
     elif erased.way == "early-step":
         title = f"`{name}` steps before the backward call, so nothing learns"
         cause = evidence.site(step, "this step has no gradient to apply", "stepped")
@@ -182,9 +182,10 @@ def _describe_no_backward(evidence: Evidence, verdict: Verdict[int]) -> Finding:
     name, step = evidence.optimizer_name(verdict.details), evidence.record.optimizers[verdict.details].stepped
     cause = evidence.site(step, "this step has no gradient to apply", "stepped")
     assert cause is not None
-    sites, call = some(), "loss.backward"
+    sites = some()
+    remedy: Remedy | str = f"call .backward() on the loss before {name}.step()"
     if uncalled := _uncalled_backward(evidence.source.function_at(cause.span) or evidence.loops(step)[-1]):
-        sites, call = some(cause), ast.unparse(uncalled)
+        sites, remedy = some(cause), CallBackward(ast.unparse(uncalled))
         cause = evidence.site(None, "without () this does nothing", "backward", None, span_of(uncalled, cause.span))
     return Finding(
         verdict.code,
@@ -193,7 +194,7 @@ def _describe_no_backward(evidence: Evidence, verdict: Verdict[int]) -> Finding:
         cause,
         sites,
         gather(name, evidence.owners(verdict.parameters)[:4]),
-        f"call {call}() before {name}.step()",
+        remedy,
     )
 
 

@@ -17,7 +17,7 @@ from gradscope.remedies.values import DetachUsed, NoGradForInference
 from gradscope.source.files import called_name
 from gradscope.source.flow import drops_value, follow
 from gradscope.source.readers import Readers
-from gradscope.source.syntax import receiver, text
+from gradscope.source.syntax import is_in_place_call, receiver, text
 from gradscope.torch_errors import FailureKind, classify
 
 LONGEST_NAME = 40
@@ -65,6 +65,8 @@ def _refused(evidence: Evidence, failure: Failure, tensor: TensorFacts, consumer
             not tensor.shape and consumer == "NumPy" and Readers(evidence.source).accept_numbers(store.statement)
         )
         remedy = DetachStored(name, "number" if is_number else "tensor", aliases=names)
+        if is_in_place_call(getattr(store.statement, "value", None)):
+            remedy = DetachStored(name, "average", aliases=names)
     elif consumer == "deepcopy" and not is_direct:
         remedy = _advise_for_copied_module(evidence, tensor, name)
     else:

@@ -10,6 +10,7 @@ from typing import Literal
 from gradscope.diagnose.conversions import converted_attribute
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.excuses import HOOKED, KEPT_FIXED, LIBRARY_PART, MOVED, WRITTEN_BY_HAND
+from gradscope.diagnose.mistaken_steps import mistaken_step, only_backward_for
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
@@ -21,7 +22,7 @@ from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId
 from gradscope.record.training import Parameter
 from gradscope.remedies import Remedy
-from gradscope.remedies.gradients import RegisterModules
+from gradscope.remedies.gradients import AddStep, RegisterModules, StepOwnOptimizer
 from gradscope.remedies.optimizers import (
     AssignToParameters,
     MakeOptimizerLater,
@@ -38,8 +39,9 @@ _WRAPS_COMPUTED = Excuse("dismissed", "nn.Parameter wraps a value that trained w
 _NEVER_CLEARED = Excuse("note", "the optimizer never clears the gradients either, so it may not be meant to run yet")
 
 Way = Literal[
-    "gathered", "detached-alias", "unregistered", "converted", "input", "no-step", "late", "other-copy", "left-out"
-]
+    "gathered", "detached-alias", "unregistered", "converted", "input", "no-step", "other-step", "late", "other-copy",
+    "left-out",
+]  # fmt: skip
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -90,7 +92,10 @@ def _suspicions(evidence: Evidence, left_out: bool) -> Iterator[Suspicion[Unappl
             originals |= evidence.held_by(unapplied.optimizer)
         seen = max(record.parameters[index].gradients for index in members)
         details = replace(unapplied, originals=originals)
-        yield Suspicion(details, unapplied.span, set(members), seen, excuses=excuses, explains=originals)
+        explains = set(originals)
+        if unapplied.way == "other-step" and (step := mistaken_step(evidence, unapplied.optimizer)):
+            explains |= evidence.held_by(step.optimizer or 0)  # which is stepped twice on one zero_grad
+        yield Suspicion(details, unapplied.span, set(members), seen, excuses=excuses, explains=explains)
 
 
 def _excuses(evidence: Evidence, index: ParameterId, unapplied: Unapplied) -> tuple[Excuse, ...]:
@@ -103,7 +108,7 @@ def _excuses(evidence: Evidence, index: ParameterId, unapplied: Unapplied) -> tu
             (_INPUT, unapplied.way == "input"),
             (once, parameter.gradients < min(2, evidence.record.observed_iterations)),
             (_WRAPS_COMPUTED, unapplied.way == "late" and _wraps_computed_value(evidence, parameter)),
-            (_NEVER_CLEARED, unapplied.way == "no-step" and clearings < 2),
+            (_NEVER_CLEARED, unapplied.way in ("no-step", "other-step") and clearings < 2),
         )
     )
 
@@ -163,6 +168,8 @@ def _classify(evidence: Evidence, index: ParameterId, idle: set[ParameterId]) ->
         return Unapplied("input", optimizer, evidence.span(parameter.born))
     if parameter.optimizers:
         unused = parameter.optimizers[0]
+        if step := mistaken_step(evidence, unused):
+            return Unapplied("other-step", unused, evidence.span(step.stack))
         created = evidence.stack(record.optimizers[unused].born)
         span = evidence.assignment_of(evidence.optimizer_name(unused), created.frames)
         return Unapplied("no-step", unused, span or created.span)
@@ -270,7 +277,16 @@ def _word_no_step(evidence: Evidence, unapplied: Unapplied, first: Parameter) ->
     name, born = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer].born
     cause = evidence.site(born, f"`{name}` is created here, and never steps", "optimizer", None, unapplied.span)
     why = f"`{name}` never steps"
-    return _Wording(why, why, cause, f"call {name}.step() after the backward call that is meant for it")
+    return _Wording(why, why, cause, AddStep(name, only_backward_for(evidence, unapplied.optimizer)))
+
+
+def _word_other_step(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    name, step = evidence.optimizer_name(unapplied.optimizer), mistaken_step(evidence, unapplied.optimizer)
+    assert step is not None and step.optimizer is not None
+    other = evidence.optimizer_name(step.optimizer)
+    cause = evidence.site(step.stack, f"this steps `{other}`, after a backward call for `{name}`", "stepped")
+    why = f"`{name}` never steps"
+    return _Wording(why, why, cause, StepOwnOptimizer(name, other))
 
 
 def _word_late(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
@@ -281,7 +297,7 @@ def _word_late(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _W
     )
     if first.instances > 2 and evidence.stack(first.born).module:
         remedy = "create it once, in __init__: each forward pass now gets new weights"
-    elif set(evidence.loops(first.born)) & set(evidence.loops(optimizer.stepped)):
+    elif set(evidence.loops(first.born)) & set(evidence.loops(optimizer.stepped)) - set(evidence.loops(optimizer.born)):
         remedy = (
             f"to change a weight's values, use copy_() under torch.no_grad(); or create `{name}` again after this line"
         )
@@ -309,6 +325,7 @@ _WORDINGS: dict[Way, Callable[[Evidence, Unapplied, Parameter], _Wording]] = {
     "unregistered": _word_unregistered,
     "converted": _word_converted,
     "no-step": _word_no_step,
+    "other-step": _word_other_step,
     "late": _word_late,
     "other-copy": _word_other_copy,
     "left-out": _word_left_out,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -9,12 +10,15 @@ from gradscope.diagnose.branches import unreached_use
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.excuses import GRADIENT_ELSEWHERE, LIBRARY_PART
 from gradscope.diagnose.phrases import listed, verb
+from gradscope.diagnose.respelling import is_read_later
 from gradscope.diagnose.starvation import cuts_before, lacking_gradient, without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict
 from gradscope.findings import Annotation, Finding
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
+from gradscope.record.places import StackId
+from gradscope.remedies.results import AssignResult
 from gradscope.torch_errors import FailureKind, classify
 
 _BEHIND_A_CUT = Excuse("dismissed", "its output reaches the loss through a cut, which is graph-cut")
@@ -73,11 +77,12 @@ def _finding(evidence: Evidence, unused: Collection[ParameterId]) -> Finding:
     ran = [record.parameters[index] for index in unused if evidence.ran_in_training(index)]
     dropped = max((facts for facts in ran if not facts.reached), key=lambda facts: facts.used_order, default=None)
     born, creation = record.parameters[first].born, evidence.creation_of(first, owners[0])
+    remedy: AssignResult | str
     if dropped is not None:
         title = f"{who} {verb(owners, 'runs', 'run')}, but the result never reaches the loss"
         cause = evidence.site(dropped.used, "this result is dropped", "used")
         sites = some(evidence.site(born, f"`{owners[0]}` is created here", "born", None, creation))
-        remedy = f"use this result in the output or the loss, or remove {who}"
+        remedy = _assignment(evidence, dropped.used) or f"use this result in the output or the loss, or remove {who}"
     else:
         title = f"{who} {verb(owners, 'is', 'are')} in the optimizer, but never used"
         cause = evidence.site(born, f"`{owners[0]}` is created here, and never used", "born", None, creation)
@@ -95,6 +100,18 @@ def _finding(evidence: Evidence, unused: Collection[ParameterId]) -> Finding:
         parameters=tuple(sorted(unused)),
         excerpt=evidence.excerpt(next(iter(evidence.kept_calls), None), annotation),
     )
+
+
+def _assignment(evidence: Evidence, stack: StackId | None) -> AssignResult | None:
+    """The remedy for a statement such as `self.norm(x)`, after which `x` is used again."""
+    statement = evidence.source.statement_at(evidence.span(stack))
+    if not isinstance(statement, ast.Expr) or not isinstance(call := statement.value, ast.Call):
+        return None
+    if call is not evidence.source.node_at(evidence.span(stack)) or len(call.args) != 1:
+        return None
+    if isinstance(call.args[0], ast.Name) and is_read_later(evidence.source, statement, call.args[0].id):
+        return AssignResult(call.args[0].id, ast.unparse(call))
+    return None
 
 
 def _describe(evidence: Evidence, verdict: Verdict[None]) -> Finding:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from gradscope.diagnose import graphs
 from gradscope.diagnose.phrases import listed
 from gradscope.record.facts import Crossing
-from gradscope.remedies.old_graphs import DetachCarried, DetachStored, ResetSum
+from gradscope.remedies.old_graphs import DetachCarried, DetachStored, EmptyRollout, ResetSum
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import Candidate, Edit, SetKeyword, UnchangedUntil, inserted_after, moved_before, suffixed
 from gradscope.source.files import Loop, targets_of
@@ -79,6 +79,8 @@ def empty_container(context: RepairContext) -> Iterator[Candidate]:
     for statement in context.statements(context.frames("needed"))[::-1]:
         name = next((spelling for spelling in _names_in_scope(context, statement) if last_word(spelling) == word), None)
         loops = context.source.loops_around(statement)
+        if name is None and loops:
+            name = _shared_spelling(context, statement)
         if name is None or not loops:
             continue
         if uses_any([later for loop in loops for later in context.source.following(loop)], [name]):
@@ -98,6 +100,14 @@ def empty_container(context: RepairContext) -> Iterator[Candidate]:
             edit = inserted_after(context.end_of_update(statement), f"{name}.clear()")
             yield from without_retaining(context, f"empty `{name}` after each update", [edit], UnchangedUntil(1, 1))
         return
+
+
+def _shared_spelling(context: RepairContext, statement: ast.stmt) -> str | None:
+    """The container's name, if it begins with a global that the statement's function does not shadow."""
+    root, scope = context.name.partition(".")[0], context.source.scope_of(statement)
+    module = context.source.module_of(statement)
+    is_global = any(root in assigned(top) for top in module.body if isinstance(top, ast.Assign))
+    return context.name if is_global and (scope is module or root not in assigned(scope)) else None
 
 
 def reset_sum(context: RepairContext) -> Iterator[Candidate]:
@@ -234,7 +244,7 @@ def _detached_forms(context: RepairContext, name: str) -> list[str]:
 
 def _collecting_call(context: RepairContext) -> ast.Call | None:
     calls = calls_in(context.statement, "append", "extend") if isinstance(context.statement, ast.Expr) else []
-    return calls[0] if calls and isinstance(context.finding.remedy, DetachStored) else None
+    return calls[0] if calls and isinstance(context.finding.remedy, (DetachStored, EmptyRollout)) else None
 
 
 def _is_bounded(making: ast.stmt) -> bool:
@@ -268,4 +278,8 @@ def _is_ever_shortened(context: RepairContext, word: str) -> bool:
     return False
 
 
-RULES = {DetachCarried: (detach_between_iterations, detach_on_entry), ResetSum: (reset_sum,)}
+RULES = {
+    DetachCarried: (detach_between_iterations, detach_on_entry),
+    ResetSum: (reset_sum,),
+    EmptyRollout: (empty_container,),
+}

@@ -5,9 +5,24 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradscope.remedies.gradients import AddZeroGrad, MoveZeroGrad, StepAfterBackward
+from gradscope.remedies.gradients import (
+    AddStep,
+    AddZeroGrad,
+    CallBackward,
+    MoveZeroGrad,
+    StepAfterBackward,
+    StepOwnOptimizer,
+)
 from gradscope.repair.context import RepairContext
-from gradscope.repair.edits import SAME_FIRST_LOSS, Candidate, inserted_after, inserted_before, moved_after
+from gradscope.repair.edits import (
+    SAME_FIRST_LOSS,
+    Candidate,
+    Replace,
+    inserted_after,
+    inserted_before,
+    moved_after,
+    suffixed,
+)
 from gradscope.source.files import called_name, is_dotted
 from gradscope.source.flow import last_word
 from gradscope.source.syntax import brief, calls_in, reads, receiver, text, viewed, written_by
@@ -66,14 +81,57 @@ def step_after_backward(context: RepairContext) -> Iterator[Candidate]:
     pair = context.siblings(context.frames("stepped"), context.frames("backward"))
     if pair is None or not pair.in_order:
         return
-    anchor = pair.second
-    for statement in context.source.following(pair.second):
-        if not calls_in(statement, *CLIPS):
-            break
-        anchor = statement
+    anchor = _after_clipping(context, pair.second)
     yield Candidate(
         f"call {brief(pair.first)} after the backward call", moved_after([pair.first], anchor), SAME_FIRST_LOSS
     )
+
+
+def add_step(context: RepairContext) -> Iterator[Candidate]:
+    """Only where each backward call has its own zero_grad. With accumulation or a GradScaler, the place is a choice."""
+    remedy = context.finding.remedy
+    assert isinstance(remedy, AddStep)
+    for backward in context.statements(remedy.backward_frames[-1:]):
+        optimizer = _cleared_beside(context, backward)
+        if optimizer and not calls_in(backward, "scale"):
+            edit = inserted_after(_after_clipping(context, backward), f"{optimizer}.step()")
+            yield Candidate(f"call `{optimizer}.step()` after the backward call", [edit], SAME_FIRST_LOSS)
+
+
+def step_own_optimizer(context: RepairContext) -> Iterator[Candidate]:
+    remedy, call = context.finding.remedy, context.call("stepped")
+    assert isinstance(remedy, StepOwnOptimizer)
+    if call is None or context.statement is None:
+        return
+    own = _cleared_beside(context, context.statement) or context.name
+    for other in (receiver(call), *call.args[:1]):  # the argument is a GradScaler's
+        if other is not None and last_word(text(other)) == last_word(remedy.other):
+            yield Candidate(f"step `{own}` instead of {brief(other)}", [Replace(other, own)], SAME_FIRST_LOSS)
+
+
+def call_backward(context: RepairContext) -> Iterator[Candidate]:
+    if isinstance(context.statement, ast.Expr):
+        yield Candidate(f"call `{context.name}()`", [suffixed(context.statement.value, "()")], SAME_FIRST_LOSS)
+
+
+def _cleared_beside(context: RepairContext, statement: ast.stmt) -> str:
+    """How a zero_grad call in the same block spells the remedy's optimizer."""
+    for other in context.source.block_of(statement):
+        if isinstance(other, ast.Expr) and called_name(other.value) == "zero_grad":
+            optimizer = receiver(other.value)
+            if optimizer is not None and last_word(text(optimizer)) == last_word(context.name):
+                return text(optimizer)
+    return ""
+
+
+def _after_clipping(context: RepairContext, backward: ast.stmt) -> ast.stmt:
+    """The last of the statements that clip right after a backward call, or else that call."""
+    anchor = backward
+    for statement in context.source.following(backward):
+        if not calls_in(statement, *CLIPS):
+            break
+        anchor = statement
+    return anchor
 
 
 def _updated_weight(statement: ast.stmt) -> str:
@@ -84,6 +142,9 @@ def _updated_weight(statement: ast.stmt) -> str:
 
 RULES = {
     AddZeroGrad: (add_zero_grad, clear_by_hand),
+    AddStep: (add_step,),
+    StepOwnOptimizer: (step_own_optimizer,),
+    CallBackward: (call_backward,),
     MoveZeroGrad: (move_zero_grad,),
     StepAfterBackward: (step_after_backward,),
 }

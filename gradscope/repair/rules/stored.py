@@ -59,6 +59,23 @@ def _detach_arguments(context: RepairContext, statement: ast.Assign) -> Iterator
                 yield Candidate(summary, [suffixed(place, ".detach()") for place in places], SAME_TRAINING)
 
 
+def collect_without_grad(context: RepairContext) -> Iterator[Candidate]:
+    """Puts each statement that runs the model for a rollout under `torch.no_grad()`."""
+    remedy = context.finding.remedy
+    assert isinstance(remedy, CollectWithoutGrad) and context.statement is not None
+    statements = [context.statement, *context.statements(remedy.others)]
+    if all(context.is_exclusive(statement) and not hasattr(statement, "body") for statement in statements):
+        runs = [[statements[0]]]
+        for statement in statements[1:]:
+            if context.source.following(runs[-1][-1])[:1] == [statement]:
+                runs[-1].append(statement)
+            else:
+                runs.append([statement])
+        edits = [edit for run in runs for edit in without_grad(run)]
+        summary = f"run {brief(statements[0])} under torch.no_grad()"
+        yield from without_retaining(context, summary, edits, SAME_FIRST_LOSS)
+
+
 def make_constant(context: RepairContext) -> Iterator[Candidate]:
     """A target or a rollout that was computed before the loop."""
     if context.statement is None:
@@ -175,5 +192,5 @@ def _is_used_at_once(context: RepairContext, statement: ast.stmt) -> bool:
 RULES = {
     DetachStored: (detach_stored, detach_where_passed, detach_between_iterations, empty_container),
     MakeConstant: (make_constant,),
-    CollectWithoutGrad: (make_constant,),
+    CollectWithoutGrad: (collect_without_grad, make_constant),
 }
