@@ -17,8 +17,8 @@ for step in range(12):
 
     time = points[:, 1]  # the cause
     (rate,) = torch.autograd.grad(temperature, time, create_graph=True)
-    (slope,) = torch.autograd.grad(temperature, points, create_graph=True)
-    (curvature,) = torch.autograd.grad(slope[:, 0].sum(), points, create_graph=True)
+    (gradient,) = torch.autograd.grad(temperature, points, create_graph=True)
+    (curvature,) = torch.autograd.grad(gradient[:, 0].sum(), points, create_graph=True)
 
     start = torch.stack([torch.rand(64), torch.zeros(64)], dim=1)
     initial_error = model(start)[:, 0] - (torch.pi * start[:, 0]).sin()

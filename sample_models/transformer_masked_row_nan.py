@@ -1,5 +1,5 @@
 """In the fourth batch one sequence is all padding, so the softmax in the first of twelve layers sees rows of
-nothing but -inf. The NaN that is born there reaches every weight.
+nothing but -inf. The NaN that is produced there reaches every weight.
 
 Finding: nonfinite
 """

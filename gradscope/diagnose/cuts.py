@@ -222,7 +222,7 @@ def _wording_in_library(evidence: Evidence, cut: Cut) -> tuple[str, str] | None:
     if cut.kind == "detach" and stack.library == "torch.nn.modules.module":
         return "`state_dict()`", "use named_parameters(): the tensors of a state_dict are detached"
     if cut.kind in ("detach", "data") and stack.library and not stack.library.startswith("torch.autograd"):
-        remedy = f"`{stack.library}` detaches the value: use a differentiable function in the place of this call"
+        remedy = f"`{stack.library}` detaches the value: use a differentiable function in place of this call"
         return f"a detach inside `{stack.library}`", remedy
     return None
 

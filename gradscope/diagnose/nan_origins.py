@@ -189,7 +189,7 @@ class OriginSearch:
             and (argument.lowest or 0) < 0
             and self._fact.phase == "forward"
         ):
-            return KeepPositive("", "check too why it is negative, since clamped elements get no gradient")
+            return KeepPositive("", "also check why it is negative, since clamped elements get no gradient")
         return remedy
 
     def _in_backward(self) -> Origin | None:
@@ -198,7 +198,7 @@ class OriginSearch:
             return None
         op = self._op(fact.node)
         if fact.received:
-            note = "it was handed such a gradient already: the origin lies between here and the loss"
+            note = "the gradient that it received was already not finite: the origin lies between here and the loss"
             title = f"NaN or inf reaches the backward of `{op}`"
             return self._at(fact.node, title, "first seen here", domains.UNKNOWN, note)
         reason = domains.singularity(op, fact.operands.get(fact.node, []))

@@ -182,7 +182,7 @@ def _factor_text(evidence: Evidence, factor: Factor) -> str:
     where = ", ".join(places[:MOST_PLACES]) + (", ..." if len(places) > MOST_PLACES else "")
     size = _power_of_ten(factor.decades)
     if factor.operation == JOIN:
-        return f"other paths or hooks multiply it by {size}, in {counted(factor.count, 'place')} ({where})"
+        return f"other paths or hooks multiply it by {size}, at {counted(factor.count, 'node')} ({where})"
     if module := readable(evidence.stack(factor.stacks[0]).module):
         where += f"; most in `{module}`" if factor.count > 1 else f", in `{module}`"
     if factor.count == 1:

@@ -42,7 +42,7 @@ class Reference:
                 return _without_reference(alias_risk, "two runs with the write kept differ")
             for place, difference in _differences(first, after):
                 if place not in unsteady:
-                    return Check(False, f"something relies on the write: {difference}")
+                    return Check(False, f"other code relies on the write: {difference}")
         if not (_is_complete(first) and _is_complete(after)):
             return _without_reference(alias_risk, "another fault cuts the comparison short")
         count = sum(map(len, first.losses.values()))

@@ -74,7 +74,7 @@ def test_holder_that_the_source_hides_is_found_by_running(tmp_path, use, objecti
         box.keep(state)
     """
     outcome = repair(tmp_path, program(setup, "loss = (net(x) * state).sum()", use, "state *= 0.5"))
-    assert any(f"something relies on the write: {objection}" in line for line in outcome.messages), outcome.messages
+    assert any(f"other code relies on the write: {objection}" in line for line in outcome.messages), outcome.messages
     assert added(outcome) == ["loss = (net(x) * state.clone()).sum()"]
 
 

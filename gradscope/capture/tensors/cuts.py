@@ -135,7 +135,7 @@ class Cuts:
         index = self._ids.get((kind, site.id))
         if index is None:
             if len(self._cuts) >= MOST_CUTS:
-                message = f"the graph was cut at more than {MOST_CUTS:,} places: later ones are not followed"
+                message = f"the graph was cut at more than {MOST_CUTS:,} lines: later ones are not followed"
                 self._gaps.note("cuts", message)
                 return None
             index = self._ids[kind, site.id] = len(self._cuts)

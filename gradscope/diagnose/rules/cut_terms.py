@@ -22,7 +22,7 @@ from gradscope.record.graph import ParameterId
 from gradscope.source.files import called_name
 from gradscope.source.flow import drops_value, follow
 
-_TRAINS_ELSEWHERE = Excuse("dismissed", "the same term trains something in another backward call")
+_TRAINS_ELSEWHERE = Excuse("dismissed", "the same term trains other weights in another backward call")
 _BASELINE = Excuse("dismissed", "it is a baseline, subtracted from the same network's value for the live output")
 _DETACHED = Excuse("dismissed", "the script also detaches the derivative, so it is meant as a target")
 _NOT_OPTIMIZED = Excuse("dismissed", "the term may be meant for the weights that it reaches, which nothing updates")

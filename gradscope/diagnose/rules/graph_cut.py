@@ -20,7 +20,7 @@ TOPIC = "graph cuts"
 REENTRANT = Excuse("dismissed", "a reentrant checkpoint makes the cut, which the checkpoint rule reports")
 EVALUATING = Excuse("note", "the module runs in eval mode, so it may be meant to stay fixed")
 SAME_CUT = Excuse("dismissed", "the same cut leaves parameters without a gradient, and is reported for them")
-_LIBRARY_COMPARISON = Excuse("dismissed", "a library makes the comparison for its own ends, such as a bounds check")
+_LIBRARY_COMPARISON = Excuse("dismissed", "a library makes the comparison for its own use, such as a bounds check")
 
 
 def _detect_cut_parameters(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:

@@ -34,7 +34,7 @@ from gradscope.source.files import targets_of
 TOPIC = "optimizer coverage"
 
 _READ = Excuse("dismissed", "the script reads the gradients, and may apply them itself")
-_INPUT = Excuse("dismissed", "the tensor is no nn.Parameter, and inputs often require grad")
+_INPUT = Excuse("dismissed", "the tensor is not an nn.Parameter, and inputs often require grad")
 _WRAPS_COMPUTED = Excuse("dismissed", "nn.Parameter wraps a value that trained weights compute, which is graph-cut")
 _NEVER_CLEARED = Excuse("note", "the optimizer never clears the gradients either, so it may not be meant to run yet")
 
@@ -315,7 +315,7 @@ def _word_other_copy(evidence: Evidence, unapplied: Unapplied, first: Parameter)
 def _word_left_out(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
     name, born = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer].born
     cause = evidence.site(born, f"`{name}` is created here, without these parameters", "optimizer")
-    remedy = f"add the parameters to `{name}`; if they are meant to stay fixed, freeze them with requires_grad_(False)"
+    remedy = f"add the parameters to `{name}`; if they should stay fixed, freeze them with requires_grad_(False)"
     return _Wording("no optimizer holds it", "no optimizer holds them", cause, remedy)
 
 

@@ -1,4 +1,4 @@
-"""Parameters that are connected to the loss, and whose gradient is exactly zero for good."""
+"""Parameters that are connected to the loss, and whose gradient is exactly zero and stays zero."""
 
 from __future__ import annotations
 
@@ -334,7 +334,7 @@ RULES = (
     Rule(
         "zero-gradient",
         "zero-gradient",
-        "a gradient that is exactly zero for good",
+        "a gradient that is exactly zero and stays zero",
         TOPIC,
         _detect_zeros,
         _describe,

@@ -29,7 +29,7 @@ _BLUE, _GREEN, _GREY = ("#1d4ed8", "#dbeafe"), ("#15803d", "#dcfce7"), ("#334155
 
 # In order of precedence: a box with several badges takes the colours of the first.
 BADGE_STYLES: dict[BadgeKind, BadgeStyle] = {
-    "nonfinite": BadgeStyle("★", "born here", "the first NaN or infinity", *_RED),
+    "nonfinite": BadgeStyle("★", "starts here", "the first NaN or infinity", *_RED),
     "failing": BadgeStyle("✖", "fails here", "backward stops at this point", *_RED),
     "write": BadgeStyle("✎", "write", "changes a tensor in place", *_ORANGE),
     "cut": BadgeStyle("✂", "cut", "no gradient passes", *_RED),

@@ -70,7 +70,9 @@ def story_picture(record: Record, finding: Finding, story: GraphExcerpt) -> Pict
         if aside.kind == "end":
             _add_stranded(picture, next((site for site in finding.sites if site.role == "needed"), None), labeller)
     if len(story.annotations) > len(asides):
-        picture.remarks.append(f"Left out: {counted(len(story.annotations) - len(asides), 'more place')} of this kind.")
+        picture.remarks.append(
+            f"Left out: {counted(len(story.annotations) - len(asides), 'more location')} of this kind."
+        )
     if any(aside.kind == "holder" for aside in asides):
         picture.remarks.append(
             f"A snapshot of what was held in iteration {story.iteration}, not at the end of the run."
