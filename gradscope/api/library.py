@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Literal
 from gradscope.api.watching import Watching
 from gradscope.errors import GradscopeError
 from gradscope.findings import Report
+from gradscope.process.pacing import Pace
 from gradscope.process.tracebacks import hide_own_frames
 from gradscope.record import store
 from gradscope.record.folder import OutputFolder
+from gradscope.record.keys import FindingKey
 from gradscope.record.model import Record
 from gradscope.record.runs import companions
 from gradscope.render.folder import render_files
@@ -62,13 +64,16 @@ class Finding:
 class Run:
     """What `watch` saw: so far, inside its block, and in all, after it. `print(run)` gives the diagnosis."""
 
-    def __init__(self, watching: Watching) -> None:
+    def __init__(self, watching: Watching, on_finding: Callable[[Finding], object] | None = None) -> None:
         self._watching = watching
+        self._on_finding = on_finding
+        self._told: set[FindingKey] = set()
+        self._pace = Pace(urgent=True)
         self._last_record: Record | None = None
         self._last_report: Report | None = None
 
     def __enter__(self) -> Run:
-        self._watching.start()
+        self._watching.start(None if self._on_finding is None else self._on_iteration)
         self._last_record = self._last_report = None
         return self
 
@@ -81,6 +86,8 @@ class Run:
             self._last_record.process.exit_status = int(error is not None)
         finally:
             self._watching.stop()
+        if self._on_finding is not None:
+            self._tell(self._report())
 
     def __str__(self) -> str:
         return report_text(self._report())
@@ -88,14 +95,7 @@ class Run:
     @property
     def findings(self) -> list[Finding]:
         """Most important first."""
-        return [
-            Finding(
-                **{key: entry[key] for key in ("code", "severity", "title", "names", "help", "notes")},
-                cause=entry["cause"] and Site(**entry["cause"]),
-                sites=[Site(**site) for site in entry["sites"]],
-            )
-            for entry in report_data(self._report())["findings"]
-        ]
+        return _findings_of(self._report())
 
     @property
     def iterations(self) -> int:
@@ -118,12 +118,39 @@ class Run:
         for message in (*rendered.messages, *output.write(rendered.files)):
             print(f"gradscope: {message}", file=sys.stderr)
 
+    def _on_iteration(self, iteration: int) -> None:
+        tracing, report = self._watching.tracing, None
+        if self._pace.is_due(iteration, tracing.fact_count):
+            with self._pace.timing(), tracing.containing_errors():
+                report = self._report()
+        if report is not None:
+            with tracing.looking_away():
+                self._tell(report)
+
+    def _tell(self, report: Report) -> None:
+        assert self._on_finding is not None
+        for finding, public in zip(report.findings, _findings_of(report), strict=True):
+            if finding.severity != "note" and report.key_of(finding) not in self._told:
+                self._told.add(report.key_of(finding))
+                self._on_finding(public)
+
     def _report(self) -> Report:
         if self._last_record is None:
             return build_report([self._watching.snapshot()], None)
         if self._last_report is None:
             self._last_report = build_report([self._last_record], self._last_record.process.exit_status)
         return self._last_report
+
+
+def _findings_of(report: Report) -> list[Finding]:
+    return [
+        Finding(
+            **{key: entry[key] for key in ("code", "severity", "title", "names", "help", "notes")},
+            cause=entry["cause"] and Site(**entry["cause"]),
+            sites=[Site(**site) for site in entry["sites"]],
+        )
+        for entry in report_data(report)["findings"]
+    ]
 
 
 class Drawing:
@@ -146,13 +173,22 @@ class Drawing:
         path.write_bytes(draw_record(self._record, GraphOptions(), _FORMATS[path.suffix.lower()]))
 
 
-def watch(*, ignore: Iterable[str] = (), include: Iterable[str] = (), sample: bool | None = None) -> Run:
+def watch(
+    *,
+    ignore: Iterable[str] = (),
+    include: Iterable[str] = (),
+    sample: bool | None = None,
+    on_finding: Callable[[Finding], object] | None = None,
+) -> Run:
     """Trace a block: `with gradscope.watch() as run:`. Afterwards everything in torch is as it was.
 
     `ignore` lists finding codes to silence, and `include` installed packages that count as your own code.
     With `sample`, only windows of iterations are observed, as under `gradscope trace --sample`.
+    `on_finding` is called once with each error and warning: between iterations, or else when the block ends.
     """
-    return Run(Watching(ignore, include, sample=sample))
+    if on_finding is not None and not callable(on_finding):
+        raise TypeError(f"on_finding must be a function that takes a finding, not {type(on_finding).__name__}")
+    return Run(Watching(ignore, include, sample=sample), on_finding)
 
 
 def draw(tensor: Tensor) -> Drawing:

@@ -34,20 +34,31 @@ class Watching:
         self._started = time.time()
         self._tracing = TracerHandle(self._options)
         self._stop_waiting: Callable[[], None] | None = None
+        self._on_iteration: Callable[[int], None] | None = None
+
+    @property
+    def tracing(self) -> TracerHandle:
+        return self._tracing
 
     @property
     def activity(self) -> tuple[int, int]:
         """Changes whenever a new snapshot could say something new."""
         return self._tracing.nodes, self._tracing.fact_count
 
-    def start(self) -> None:
+    def start(self, on_iteration: Callable[[int], None] | None = None) -> None:
         if TracerHandle.current is not None:
             self._tracing = TracerHandle.current
         else:
             self._tracing = TracerHandle.current = TracerHandle(self._options)
             self._stop_waiting = when_imported("torch", self._tracing.attach)
+        self._on_iteration = on_iteration
+        if on_iteration is not None:
+            self._tracing.iteration_listeners.append(on_iteration)
 
     def stop(self) -> None:
+        if self._on_iteration is not None:
+            self._tracing.iteration_listeners.remove(self._on_iteration)
+            self._on_iteration = None
         if self._stop_waiting is not None:
             self._stop_waiting()
             self._stop_waiting = None

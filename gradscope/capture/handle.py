@@ -7,8 +7,9 @@ import platform
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
+from types import FrameType
 from typing import TYPE_CHECKING, ClassVar
 
 from gradscope import __version__
@@ -24,10 +25,11 @@ if TYPE_CHECKING:
 class TracerHandle:
     current: ClassVar[TracerHandle | None] = None
 
-    def __init__(self, options: TraceOptions, on_iteration: Callable[[int], None] | None = None) -> None:
+    def __init__(self, options: TraceOptions, on_backward: Callable[[], None] | None = None) -> None:
         self.process_id = os.getpid()
         self._options = options
-        self._on_iteration = on_iteration
+        self.iteration_listeners: list[Callable[[int], None]] = []  # what they raise reaches the program
+        self._on_backward = on_backward
         self._tracer: Tracer | None = None
         self._internal_errors: list[str] = []
         self._shown_names: dict[str, str] = {}
@@ -54,7 +56,7 @@ class TracerHandle:
             with own_imports():
                 from gradscope.capture.tracer import Tracer
 
-            self._tracer = Tracer(self._options, self._on_iteration)
+            self._tracer = Tracer(self._options, self._on_iteration, self._on_backward)
             self._tracer.attach()
             for filename, shown in self._shown_names.items():
                 self._tracer.rename_source(filename, shown)
@@ -76,6 +78,17 @@ class TracerHandle:
         if self._tracer:
             with self.containing_errors():
                 self._tracer.step()
+
+    def is_user_frame(self, frame: FrameType) -> bool:
+        return self._tracer is not None and self._tracer.is_user_frame(frame)
+
+    def user_frames(self, innermost: FrameType) -> list[FrameType]:
+        """Outermost first."""
+        return [frame for frame, _ in traceback.walk_stack(innermost) if self.is_user_frame(frame)][::-1]
+
+    def looking_away(self) -> AbstractContextManager[None]:
+        """What is done with torch in this block is not the program's work, and is not recorded."""
+        return self._tracer.looking_away() if self._tracer else nullcontext()
 
     def rename_source(self, filename: str, shown: str) -> None:
         self._shown_names[filename] = shown
@@ -103,6 +116,10 @@ class TracerHandle:
         record.internal_errors = [*record.internal_errors, *self._internal_errors]
         record.process.versions.update(gradscope=__version__, python=platform.python_version(), platform=sys.platform)
         return record
+
+    def _on_iteration(self, iteration: int) -> None:
+        for listener in self.iteration_listeners:
+            listener(iteration)
 
     @contextmanager
     def containing_errors(self) -> Iterator[None]:

@@ -20,12 +20,18 @@ from gradscope.capture.torchapi.guard import suspended
 
 class Loop:
     def __init__(
-        self, context: Context, clock: Clock, collectors: Collectors, on_iteration: Callable[[int], None] | None
+        self,
+        context: Context,
+        clock: Clock,
+        collectors: Collectors,
+        on_iteration: Callable[[int], None] | None,
+        on_backward: Callable[[], None] | None,
     ) -> None:
         self._context = context
         self._clock = clock
         self._collectors = collectors
         self._on_iteration = on_iteration
+        self._on_backward = on_backward
         self.last_update_site: CallSite | None = None  # the latest call that may have been the iteration's last
         self.unannounced: list[int] = []  # iterations that are over
         self.training_threads: set[int] = set()  # those that have called backward or stepped
@@ -135,6 +141,11 @@ class Loop:
                 raise
             if iteration == clock.iteration:
                 context.guarded(self._close_iteration)
+
+    def announce_backward(self) -> None:
+        """Tell the listener that a backward call of the script's own has filled its gradients."""
+        if self._on_backward is not None and not self._clock.backward_depth:
+            self._on_backward()
 
     def _note_thread(self) -> None:
         if internals.running_node() is None:  # else this may be one of the engine's device threads

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
 from typing import ClassVar, Protocol
 
 import torch
@@ -105,7 +107,12 @@ class Hook(Protocol):
 class Tracer:
     attached: ClassVar[list[Tracer]] = []  # torch is patched for the whole process
 
-    def __init__(self, options: TraceOptions, on_iteration: Callable[[int], None] | None = None) -> None:
+    def __init__(
+        self,
+        options: TraceOptions,
+        on_iteration: Callable[[int], None] | None = None,
+        on_backward: Callable[[], None] | None = None,
+    ) -> None:
         """Build the parts, lowest layer first. Each is given only parts that are complete."""
         clock = Clock()
         gaps = GapLog(lambda: clock.iteration)
@@ -189,7 +196,7 @@ class Tracer:
             study_hooks.append(ExperimentHooks(context, sites, session))
         watches.add(listeners)
         collectors = Collectors(context, listeners)
-        loop = Loop(context, clock, collectors, on_iteration)
+        loop = Loop(context, clock, collectors, on_iteration, on_backward)
 
         dataflow = Dataflow(
             context, clock, values, leaves, naming, archive, cuts, writes, gradients,
@@ -260,6 +267,12 @@ class Tracer:
 
     def rename_source(self, filename: str, shown: str) -> None:
         self._user.rename(filename, shown)
+
+    def is_user_frame(self, frame: FrameType) -> bool:
+        return self._user.owns(frame)
+
+    def looking_away(self) -> AbstractContextManager[None]:
+        return suspended()
 
     def step(self) -> None:
         self._loop.step_by_hand()

@@ -29,6 +29,11 @@ def report_text(report: Report) -> str:
     return "".join(line.plain.rstrip() + "\n" for line in _report_lines(report, PLAIN_WIDTH, None, {}))
 
 
+def print_finding(report: Report, finding: Finding, file: TextIO) -> None:
+    console = open_console(file)
+    write_lines(console, [Text(), *finding_lines(finding, Sources(report.records[finding.record]), console.width)])
+
+
 def print_dismissed(report: Report, file: TextIO) -> None:
     """List what the rules suspected and did not report, each with the reason."""
     console = open_console(file)

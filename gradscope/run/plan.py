@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import json
 import os
+import struct
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 _VARIABLE = "GRADSCOPE_RUN"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 ENTRY = os.path.join(STARTUP_FOLDER, "enter.py")
-TOLD_UNSAVED = "told-unsaved"  # an argument of the reporter: the user already knows that the disk is full
+# The reporter is sent the last record's length, whether the user knows that the disk is full, and the record.
+REQUEST_HEADER = struct.Struct("!Q?")
+PASSED, FAILED = b"0", b"1"  # its answers, for `--fail-on`
 
 
 @dataclass(frozen=True)
 class Plan:
     run_id: str
     started: float
-    command: tuple[str, ...]  # what would follow `python`
+    command: tuple[str, ...]  # what would follow `python`; of a launcher, all its words
     directory: str
     out: str  # absolute
     max_iterations: int | None = None
@@ -29,6 +32,13 @@ class Plan:
     loss_log: str | None = None
     study: str | None = None  # as in `TraceOptions`
     sample: bool = False
+    pdb: bool = False
+    is_launcher: bool = False
+
+    @property
+    def turns_file(self) -> str:
+        """Through it the processes of a run share one debugger."""
+        return os.path.join(self.out, f".gradscope-pdb-{self.run_id}")
 
     @staticmethod
     def inherited() -> Plan | None:
@@ -41,9 +51,9 @@ class Plan:
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """For an interpreter of gradscope's own, which knows the plan but does not attach as a child."""
         environment = {**base, _VARIABLE: json.dumps(asdict(self))}
-        first, _, others = environment.get("PYTHONPATH", "").partition(os.pathsep)
-        if first == STARTUP_FOLDER:  # this run was started from within another
-            environment["PYTHONPATH"] = others
+        folders = environment.get("PYTHONPATH", "").split(os.pathsep)
+        if STARTUP_FOLDER in folders:  # this run was started from within another
+            environment["PYTHONPATH"] = os.pathsep.join(folder for folder in folders if folder != STARTUP_FOLDER)
         return environment
 
 

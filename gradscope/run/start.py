@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,9 +14,9 @@ from gradscope.record.folder import OutputFolder
 from gradscope.run.plan import ENTRY, Plan
 
 
-def start(plan: Plan) -> NoReturn:
+def start(plan: Plan, python_options: Sequence[str] = ()) -> NoReturn:
     OutputFolder(Path(plan.out)).prepare()
-    command = interpreter_command("gradscope.run.program")
+    command = interpreter_command("gradscope.run.program", python_options)
     environment = plan.environment(os.environ)
     if os.name == "posix":  # the program keeps this process id, and so receives its signals itself
         os.execve(sys.executable, command, environment)
@@ -23,9 +24,9 @@ def start(plan: Plan) -> NoReturn:
     sys.exit(subprocess.call(command, env=environment))
 
 
-def interpreter_command(module: str) -> list[str]:
-    """Starts an interpreter with this one's options, which calls the module's `main`."""
+def interpreter_command(module: str, python_options: Sequence[str] = ()) -> list[str]:
+    """Starts an interpreter with this one's options and the given ones, which calls the module's `main`."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     if getattr(sys.stdout, "write_through", False) and not os.environ.get("PYTHONUNBUFFERED"):
         flags.append("-u")
-    return [sys.executable, *flags, ENTRY, module]
+    return [sys.executable, *flags, *python_options, ENTRY, module]

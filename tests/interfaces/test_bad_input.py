@@ -4,8 +4,6 @@ import pytest
 from typer.testing import CliRunner
 
 from gradscope.cli import app
-from gradscope.cli.programs import refuse_launcher
-from gradscope.errors import GradscopeError
 
 
 @pytest.mark.parametrize(
@@ -13,7 +11,8 @@ from gradscope.errors import GradscopeError
     [
         ("trace absent.py", "absent.py: no such file"),
         ("trace -m absent.train", "no module named 'absent.train'"),
-        ("trace python train.py", "Run: gradscope trace train.py"),
+        ("trace absent-launcher train.py", "absent-launcher: no such file or command"),
+        ("fix sh train.py", "`gradscope fix` cannot run sh"),
         ("trace theirs", "no __main__.py"),
         ("fix -m absent.train", "no module named 'absent.train'"),
         ("fix theirs", "no __main__.py"),
@@ -42,32 +41,6 @@ def test_refusal(project, command, cause):
     assert "Traceback" not in result.stderr
     assert theirs.read_text() == "mine"
     assert not project.out.exists()
-
-
-@pytest.mark.parametrize(
-    ("command", "form"),
-    [
-        ("torchrun --standalone a.py", "gradscope trace -m torch.distributed.run --standalone a.py"),
-        (".venv/bin/python3.11 -u -X dev a.py -u", "gradscope trace a.py -u"),
-        ("python -m pack.train", "gradscope trace -m pack.train"),
-        ("python", "gradscope trace train.py"),
-        ("pytest -x", "pytest --gradscope -x"),
-    ],
-)
-def test_a_command_in_place_of_the_script(monkeypatch, tmp_path, command, form):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(GradscopeError) as refusal:
-        refuse_launcher("trace", *command.split())
-    assert str(refusal.value).endswith(f"Run: {form}")
-
-
-def test_a_python_program_on_the_path_is_traced_by_its_file(monkeypatch, project):
-    program = project.write("bin/fit", "#!/usr/bin/env python3")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(program.parent))
-    with pytest.raises(GradscopeError, match=r"gradscope trace .*bin.fit"):
-        refuse_launcher("trace", "fit")
-    refuse_launcher("trace", str(program))
 
 
 def test_a_wrong_choice_is_said_plainly():

@@ -136,3 +136,35 @@ def test_draw_refuses_what_it_cannot_draw(tmp_path):
 def test_the_library_does_not_import_torch(project):
     code = "import sys\nfrom gradscope import *\nwith watch() as run: step()\nprint(run.nodes, 'torch' in sys.modules)"
     assert project.python("-c", code).stdout == "0 False\n"
+
+
+def leak(steps):
+    weight = torch.ones(2, requires_grad=True)
+    total = 0
+    for step in range(steps):
+        weight.grad = None
+        loss = (weight * 2).sum()
+        loss.backward()
+        total += loss
+        yield step
+
+
+def test_on_finding_hears_of_a_warning_once_while_the_loop_runs_and_of_a_crash_at_the_end():
+    heard, step = [], None
+    with pytest.raises(RuntimeError), gradscope.watch(on_finding=lambda found: heard.append((found.code, step))):
+        for step in leak(300):  # noqa: B007 - the callback reads it
+            pass
+        carry_state()
+    (growth, when), crash = heard
+    assert (growth, crash) == ("graph-growth", ("stale-graph", 299))
+    assert when < 299
+
+
+def test_on_finding_may_end_the_loop_also_inside_another_trace():
+    def refuse(finding):
+        raise ValueError(finding.code)
+
+    with gradscope.watch(), pytest.raises(ValueError, match="graph-growth"), gradscope.watch(on_finding=refuse):
+        list(leak(10**6))
+    with pytest.raises(TypeError, match="on_finding must be a function"):
+        gradscope.watch(on_finding=[])

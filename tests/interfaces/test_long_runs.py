@@ -121,6 +121,7 @@ for _ in train(tqdm(itertools.count(), desc="epoch")): time.sleep(0.005)
             if select.select([ours], [], [], 1)[0]:
                 stream.feed(os.read(ours, 4096))
 
+    watch_until("warning[graph-growth]")
     watch_until("live nodes, 1 finding")
     rows = [row.rstrip() for row in screen.display if row.strip() and not row.startswith("  ")]
     assert rows[0] == "kept"
@@ -134,3 +135,38 @@ for _ in train(tqdm(itertools.count(), desc="epoch")): time.sleep(0.005)
     os.close(ours)
     assert not any(row.startswith("gradscope: iteration ") for row in screen.display)
     assert screen.margins in (None, (0, 23))
+
+
+def test_a_pipe_gets_one_line_for_a_finding_while_the_script_still_runs(project):
+    project.write("train.py", LEAKING_LOOP + "for _ in train(range(300)): time.sleep(0.002)\ninput()")
+    process = project.start("-m", "gradscope", "trace", "train.py")
+    assert select.select([process.stderr], [], [], 200)[0]
+    line = process.stderr.readline()
+    assert line.startswith("gradscope: warning[graph-growth]: ")
+    assert line.endswith(" (train.py:11)\n")
+    traced = project.wait(process, "\n")
+    assert traced.returncode == 0
+    assert "gradscope: warning" not in traced.stderr
+
+
+def test_the_script_cannot_see_the_reporter_and_may_close_its_pipes(project):
+    script = """
+    import os, stat
+    try:
+        os.wait()
+    except ChildProcessError:
+        print("no child")
+    log = open("log.txt", "w")
+    for descriptor in range(3, log.fileno() + 8):
+        try:
+            mode = os.fstat(descriptor)
+        except OSError:
+            continue
+        if stat.S_ISFIFO(mode.st_mode) and mode.st_ino != os.fstat(2).st_ino:
+            os.dup2(log.fileno(), descriptor)
+    """
+    project.write("train.py", script)
+    traced = project.trace("train.py")
+    assert (traced.returncode, traced.stdout) == (0, "no child\n")
+    assert (project.folder / "log.txt").read_text() == ""
+    assert project.report()["exit_status"] == 0

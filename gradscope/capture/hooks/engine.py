@@ -114,6 +114,7 @@ class Engine:
                 self._running.pop(get_ident(), None)
         with suspended():
             self._context.guarded(self._finish, call, result)
+        self._loop.announce_backward()
         return result
 
     def _run(self, call: BackwardCall | None, engine: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

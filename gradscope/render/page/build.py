@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -41,6 +42,7 @@ class View:
     module: str | None = None  # the open one, in a variant of the last iteration; "" when all are closed
 
 
+@functools.cache
 def page_template() -> Template:
     import jinja2  # late, so that a caller can have it load in the background
 

@@ -13,11 +13,19 @@ if __name__ == "__main__":
     del sys.path[0]
     if sys.argv[1] == "report":
         import gc
+        import signal
 
-        gc.disable()  # this process is short-lived, and nearly all that it makes is needed to the end
-        from gradscope.run.reporter import report_from_pipe
+        # What ends the program must not end its report. The reporter ends when the program's process has.
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), signal.SIG_IGN)
+        if os.name == "posix" and os.fork():  # a program that waits for all its children must not find this one
+            os._exit(0)
+        gc.disable()  # nearly all that the imports make is needed to the end
+        from gradscope.run.reporter import serve
 
-        gc.freeze()  # spares the collection at exit
-        report_from_pipe()
+        gc.freeze()
+        gc.enable()
+        serve()
     else:
         __import__(sys.argv[1], fromlist=["main"]).main(preloaded)
