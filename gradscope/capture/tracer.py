@@ -311,7 +311,7 @@ class Tracer:
         with suspended():
             context.guarded(readback.deliver)
         record = replace(context.record, process=copy.deepcopy(context.record.process))
-        record.iterations, record.nodes = iterations, self._clock.nodes
+        record.iterations, record.nodes = iterations, self._clock.nodes + self._sampler.uncounted_nodes
         record.observed = self._schedule.observed(iterations, context.quiet)
         record.training_threads = max(len(self._loop.training_threads), 1)
         with suspended():

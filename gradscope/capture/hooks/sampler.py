@@ -77,12 +77,16 @@ class Sampler:
         patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
 
+    @property
+    def uncounted_nodes(self) -> int:
+        """Those made in a quiet stretch since the latest call. No stamp has counted them."""
+        return max(internals.nodes_made_in_thread() - self._nodes_made, 0) if self._context.quiet else 0
+
     def count_nodes(self) -> int:
-        """The nodes made since the latest call. No stamp counts those of a quiet iteration, so the clock gets them."""
-        made, self._nodes_made = self._nodes_made, internals.nodes_made_in_thread()
-        if self._context.quiet:
-            self._clock.nodes += max(self._nodes_made - made, 0)
-        return self._nodes_made - made
+        """Bring the clock up to date, and give the number of nodes made since the latest call."""
+        self._clock.nodes += self.uncounted_nodes
+        before, self._nodes_made = self._nodes_made, internals.nodes_made_in_thread()
+        return self._nodes_made - before
 
     def _is_script_call(self) -> bool:
         return self._context.active and not (suspension.depth or self._backward_depth or internals.is_compiling())
