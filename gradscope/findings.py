@@ -32,6 +32,10 @@ Role = Literal[
 ]  # fmt: skip
 
 
+class Inference(str):
+    """A note or a help which says that the cause, or a link on the way to it, was not observed."""
+
+
 @dataclass(frozen=True)
 class Site:
     span: Span
@@ -102,10 +106,16 @@ class Finding:
     ranks: tuple[int, ...] = ()  # that showed it, in a run of several processes
     chances: int = 0  # how often it could have been seen; 0 if that is not known
     unit: str = "iteration"  # of `count` and `chances`
+    unobserved: bool = False  # it happened in an iteration that `--sample` skipped
 
     def key(self, record: Record) -> FindingKey:
         """What identifies it on other ranks and in other runs. `record` is the one that it was found in."""
         return finding_key(record, self.code, self.cause.span if self.cause else None, self.names)
+
+    @property
+    def is_inferred(self) -> bool:
+        """Whether its cause was worked out, or is unknown, and was not seen as the program ran."""
+        return self.cause is None or any(isinstance(text, Inference) for text in (self.remedy, *self.notes))
 
     @property
     def help(self) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, verb
-from gradscope.findings import Annotation, Site
+from gradscope.findings import Annotation, Inference, Site
 from gradscope.record.facts import Cut
 from gradscope.record.graph import CutId, ParameterId
 from gradscope.record.places import Span, StackId
@@ -21,7 +21,7 @@ from gradscope.source.files import FUNCTIONS, called_name, span_of, variables_in
 from gradscope.source.flow import Flow, drops_value, follow, last_word
 from gradscope.source.syntax import receiver
 
-INFERRED = "past this line the value is not a tensor, so its path to the loss is inferred from the source"
+INFERRED = Inference("past this line the value is not a tensor, so its path to the loss is inferred from the source")
 _SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 _FUNCTIONAL_CALL = "pass computed weights with torch.func.functional_call"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradscope.findings import Inference
 from gradscope.record.facts import Operand
 from gradscope.remedies import Remedy
 from gradscope.remedies.paths import ClampInside, KeepPositive
@@ -10,7 +11,7 @@ LOGARITHMS = ("log", "log2", "log10")
 SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 MASKED_ROW = "leave at least one position of each row unmasked, or mask with a large finite number"
 EMPTY_MEAN = "the mean of an empty selection is NaN: skip it, or divide a sum by count.clamp(min=1)"
-UNKNOWN = (
+UNKNOWN = Inference(
     "the cause is not known: print the operands of this line in that iteration. If they are huge, scale the data,"
     " or lower the learning rate; in float16, values above 65504 overflow"
 )

@@ -8,6 +8,7 @@ from gradscope import ops
 from gradscope.diagnose import domains, graphs
 from gradscope.diagnose.evidence import Evidence, gather
 from gradscope.diagnose.phrases import named
+from gradscope.findings import Inference
 from gradscope.ops import Trait
 from gradscope.record.facts import CompiledOp, Nonfinite, Operand
 from gradscope.record.graph import Graph
@@ -198,7 +199,9 @@ class OriginSearch:
             return None
         op = self._op(fact.node)
         if fact.received:
-            note = "the gradient that it received was already not finite: the origin lies between here and the loss"
+            note = Inference(
+                "the gradient that it received was already not finite: the origin lies between here and the loss"
+            )
             title = f"NaN or inf reaches the backward of `{op}`"
             return self._at(fact.node, title, "first seen here", domains.UNKNOWN, note)
         reason = domains.singularity(op, fact.operands.get(fact.node, []))
@@ -232,7 +235,9 @@ class OriginSearch:
         nodes, suspects = self._graph.nodes, self._unsaved()
         compiled = [index for index in suspects if nodes[index].op == COMPILED_NODE]
         scalars = [index for index in suspects if graphs.is_scalar(nodes[index])]
-        note = "no saved tensor shows where it began, so this is the earliest line that is not known to be finite"
+        note = Inference(
+            "no saved tensor shows where it began, so this is the earliest line that is not known to be finite"
+        )
         what = "the loss" if self._fact.phase == "forward" else "a gradient"
         index = (compiled or scalars or self._graph.roots)[0]
         return self._at(index, f"{what} becomes NaN or inf", "it is here, or soon after", domains.UNKNOWN, note)
@@ -246,7 +251,7 @@ class OriginSearch:
             return replace(origin, title=title, notes=(f"{_BLIND}: run without it to see the line",))
         first, places = suspects[0], list(dict.fromkeys(evidence.place(operation.stack) for operation in suspects))
         others = f"so can {', '.join(places[1:4])}" if places[1:] else "no other operation of the region can"
-        note = f"{_BLIND}, so this line is inferred; {others}. Run without it to be sure"
+        note = Inference(f"{_BLIND}, so this line is inferred; {others}. Run without it to be sure")
         remedy = domains.advice_for(ops.of_call(first.op).name, self._fact.phase == "backward")
         return Origin(origin.node, first.stack, title, f"`{first.op}` can do that", remedy, notes=(note,))
 

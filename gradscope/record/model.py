@@ -36,6 +36,7 @@ class Process(Struct, omit_defaults=True):
     ignore: tuple[str, ...] = ()  # codes silenced by options and settings
     missing_packages: tuple[str, ...] = ()  # that were to be included, and cannot be imported
     stopped: bool = False  # by `--max-iterations` or `--stop-on`
+    is_launcher: bool = False  # `command` is a whole command line, not what would follow `python`
 
     @property
     def ran_to_end(self) -> bool:

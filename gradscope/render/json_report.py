@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from gradscope.findings import Finding, Report, Site
+from gradscope.record.model import Process
+from gradscope.remedies import Remedy
 from gradscope.render.sources import Sources
 
 SCHEMA = 1
@@ -23,10 +26,7 @@ def report_data(report: Report, graphs: Mapping[int, str] = {}) -> dict[str, Any
         "checked": list(report.checked),
         "unchecked": list(report.unchecked),
         "checks": [{"name": check.name, "status": check.status, "detail": check.detail} for check in report.checks],
-        "findings": [
-            _finding_data(finding, Sources(report.records[finding.record]), graphs.get(index))
-            for index, finding in enumerate(report.findings)
-        ],
+        "findings": [finding_data(report, finding, graphs.get(index)) for index, finding in enumerate(report.findings)],
     }
 
 
@@ -45,7 +45,9 @@ def dismissed_data(report: Report) -> list[dict[str, Any]]:
     ]
 
 
-def _finding_data(finding: Finding, sources: Sources, graph: str | None) -> dict[str, Any]:
+def finding_data(report: Report, finding: Finding, graph: str | None = None) -> dict[str, Any]:
+    record = report.records[finding.record]
+    sources = Sources(record)
     return {
         "code": finding.code,
         "severity": finding.severity,
@@ -59,7 +61,23 @@ def _finding_data(finding: Finding, sources: Sources, graph: str | None) -> dict
         "chances": finding.chances or None,
         "ranks": list(finding.ranks),
         "graph": graph,
+        "basis": "inferred" if finding.is_inferred else "observed",
+        "next": shlex.join(["gradscope", *_next_command(finding, record.process)]),
     }
+
+
+def _next_command(finding: Finding, process: Process) -> list[str]:
+    """For the folder in which the run started. It changes none of the user's files, and asks no questions."""
+    command = process.command  # empty in a block, a notebook's kernel or a test
+    if command and finding.unobserved:
+        return ["trace", "--sample", "--keep-iteration", str(finding.iteration), *command]
+    can_run_trials = bool(command) and not process.is_launcher and not command[0].endswith(".ipynb")
+    if can_run_trials and finding.severity != "note":
+        if isinstance(finding.remedy, Remedy):
+            return ["fix", "--format", "json", *command]
+        if finding.code == "out-of-memory":
+            return ["memory", "--format", "json", *command]
+    return ["explain", finding.code]
 
 
 def _site_data(site: Site, sources: Sources) -> dict[str, Any]:

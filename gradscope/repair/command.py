@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from gradscope.render.console import open_console, write_lines
 from gradscope.render.sources import Sources
 from gradscope.render.terminal import finding_lines
 from gradscope.render.wording import printable
+from gradscope.repair.outcome import Attempt, Outcome, outcome_data
 from gradscope.repair.pruning import Patch, without_needless
 from gradscope.repair.search import Search
 from gradscope.repair.workspace import Workspace, shown
@@ -22,30 +24,44 @@ from gradscope.trial.runner import NOTICE, trial_runner
 _MOST_REPAIRS = 20
 
 
-def fix_program(command: tuple[str, ...], settings: Settings, limit: int, apply: bool) -> int:
+def fix_program(command: tuple[str, ...], settings: Settings, limit: int, apply: bool, as_json: bool = False) -> int:
     _say(f"gradscope: the program will run several times. {NOTICE}")
-    workspace = Workspace()
+    workspace, outcome = Workspace(), Outcome()
     with trial_runner(command, settings) as runner:
         trial = runner.run({}, limit)
-        if not trial.alarms:
-            return _nothing_to_repair(trial)
-        trial = repair_all(runner.run, workspace, trial)
+        had_alarms = bool(trial.alarms)
+        trial = repair_all(runner.run, workspace, trial, outcome)
     overlay = workspace.changed(trial.overlay)
-    sys.stdout.buffer.write(workspace.diff(overlay))
-    sys.stdout.flush()
-    files = ", ".join(map(shown, sorted(overlay)))
-    if overlay and apply:
-        workspace.apply(overlay)
+    outcome.diff, outcome.files = workspace.diff(overlay), [shown(file) for file in sorted(overlay)]
+    if not as_json:
+        sys.stdout.buffer.write(outcome.diff)
+        sys.stdout.flush()
+    try:
+        if overlay and apply:
+            workspace.apply(overlay)
+            outcome.applied = True
+        if had_alarms:
+            _summarize(outcome, trial)
+        else:
+            outcome.problem = _nothing_to_repair(trial)
+    finally:  # a patch that cannot be applied is still given
+        if as_json:
+            print(json.dumps(outcome_data(outcome, trial), indent=2))
+    return int(bool(trial.alarms or outcome.problem))
+
+
+def _summarize(outcome: Outcome, trial: Trial) -> None:
+    files = ", ".join(outcome.files)
+    if outcome.applied:
         _say(f"gradscope: patched {files}.")
-    elif overlay:
+    elif files:
         _say(f"gradscope: nothing was changed. Add --apply to patch {files}.")
     if trial.alarms:
-        ending = "." if overlay else ", and nothing was changed."
+        ending = "." if files else ", and nothing was changed."
         _say(f"gradscope: {counted(len(trial.alarms), 'finding')} left to repair by hand{ending}")
-    return int(bool(trial.alarms))
 
 
-def repair_all(run: Callable[[Overlay, int], Trial], workspace: Workspace, trial: Trial) -> Trial:
+def repair_all(run: Callable[[Overlay, int], Trial], workspace: Workspace, trial: Trial, outcome: Outcome) -> Trial:
     """Takes the findings in turn, and returns the trial that has every patch in place."""
     search = Search(run, workspace, _say)
     patches: list[Patch] = []
@@ -60,11 +76,18 @@ def repair_all(run: Callable[[Overlay, int], Trial], workspace: Workspace, trial
             for check in repair.checks:
                 _say(f"  - {check}")
             patches += repair.patches
+            outcome.attempts.append(Attempt(trial.report, finding, repair.patches, repair.checks))
             trial = repair.trial
         else:
             _say(f"no patch: {_why_no_patch(search)}. The help above says what to change.")
+            outcome.attempts.append(Attempt(trial.report, finding, failure=_why_no_patch(search)))
             given_up.add(trial.report.key_of(finding))
-    return without_needless(run, patches, trial, _say)
+
+    def note_dropped(patch: Patch) -> None:
+        _say(f"dropped, as a later patch makes it needless: {patch.summary}")
+        outcome.dropped.append(patch)
+
+    return without_needless(run, patches, trial, note_dropped)
 
 
 def _why_no_patch(search: Search) -> str:
@@ -75,20 +98,22 @@ def _why_no_patch(search: Search) -> str:
     return "there is no mechanical repair for this code"
 
 
-def _nothing_to_repair(trial: Trial) -> int:
+def _nothing_to_repair(trial: Trial) -> str:
+    """Says so, and returns what keeps the run from being a pass, if anything does."""
     report = trial.report
     if report.exit_status != 0:
         print(trial.stderr, file=sys.stderr)
-        _say(f"gradscope: the program ended with status {report.exit_status}, and not for a fault of autograd.")
+        problem = f"the program ended with status {report.exit_status}, and not for a fault of autograd."
     elif report.internal_errors:
-        _say(f"gradscope: nothing was found, but the trace is incomplete: {report.internal_errors[0]}")
+        problem = f"nothing was found, but the trace is incomplete: {report.internal_errors[0]}"
     elif not report.nodes:
-        _say("gradscope: the program made no use of autograd, so nothing was checked.")
+        problem = "the program made no use of autograd, so nothing was checked."
     else:
         further = " Raise --max-iterations to look further." if trial.reached_limit else ""
         _say(f"gradscope: nothing to repair in {counted(report.iterations, 'iteration')}.{further}")
-        return 0
-    return 1
+        return ""
+    _say(f"gradscope: {problem}")
+    return problem
 
 
 def _show(finding: Finding, trial: Trial) -> None:

@@ -18,7 +18,7 @@ class Patch:
 
 
 def without_needless(
-    run: Callable[[Overlay, int], Trial], patches: Sequence[Patch], trial: Trial, say: Callable[[str], None]
+    run: Callable[[Overlay, int], Trial], patches: Sequence[Patch], trial: Trial, on_drop: Callable[[Patch], None]
 ) -> Trial:
     """`trial` has all the patches in place. One is needless if the program trains just the same without it."""
     for patch in patches[:-1]:
@@ -28,7 +28,7 @@ def without_needless(
         overlay = {file: reverted.get(file) or content for file, content in trial.overlay.items()}
         shorter = run(overlay, trial.max_iterations)
         if is_same_training(trial, shorter):
-            say(f"dropped, as a later patch makes it needless: {patch.summary}")
+            on_drop(patch)
             trial = shorter
     return trial
 

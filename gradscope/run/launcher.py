@@ -85,6 +85,7 @@ def _save_record(plan: Plan, status: int | None) -> Record:
         started=plan.started,
         updated=time.time(),
         ignore=plan.ignore,
+        is_launcher=True,
     )
     record = Record(process=process)
     with suppress(OSError):  # the reporter meets the same disk, and says so

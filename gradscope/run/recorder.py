@@ -134,6 +134,7 @@ class Recorder:
         process, plan = record.process, self._plan
         process.run_id, process.command, process.directory = plan.run_id, plan.command, plan.directory
         process.ignore, process.first = plan.ignore, self._report is not None
+        process.is_launcher = plan.is_launcher
         process.stopped = self._stopped or self._job_stop.requested_at is not None
         process.started, process.updated = plan.started, time.time()
         return record

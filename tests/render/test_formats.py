@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from gradscope.findings import Site
 from gradscope.record.model import Process, Record
 from gradscope.record.places import Span
+from gradscope.remedies.writes import CloneSaved
 from gradscope.render.json_report import report_data
 from gradscope.render.markdown import report_markdown
 from gradscope.render.sarif import sarif_data
@@ -38,6 +39,7 @@ def test_report_json_keeps_its_contract():
     }
     assert list(finding) == [
         "code", "severity", "title", "cause", "sites", "names", "help", "notes", "count", "chances", "ranks", "graph",
+        "basis", "next",
     ]  # fmt: skip
     assert finding["sites"][1] == {"file": "train.py", "line": 8, "label": "freed here", "iteration": 1}
     assert (finding["cause"]["line"], finding["names"], finding["graph"]) == (6, ["hidden"], "stale-graph-1.svg")
@@ -126,3 +128,20 @@ def test_markdown_keeps_the_users_text_in_its_fences():
     html = MarkdownIt().render(report_markdown(report))
     assert html.count("<pre>") == 2
     assert "<img" not in html
+
+
+@pytest.mark.parametrize(
+    ("process", "fields", "command"),
+    [
+        (Process(command=("a b.py", "-x")), {"remedy": CloneSaved("h", "unseen")}, "fix --format json 'a b.py' -x"),
+        (Process(command=("a.py",)), {"remedy": "think"}, "explain stale-graph"),
+        (Process(command=("a.ipynb",)), {"remedy": CloneSaved("h", "unseen")}, "explain stale-graph"),
+        (Process(command=("sh", "a"), is_launcher=True), {"remedy": CloneSaved("h", "unseen")}, "explain stale-graph"),
+        (Process(), {"remedy": CloneSaved("h", "unseen")}, "explain stale-graph"),
+        (Process(command=("-m", "a")), {"code": "out-of-memory"}, "memory --format json -m a"),
+        (Process(command=("a.py",)), {"unobserved": True, "iteration": 90}, "trace --sample --keep-iteration 90 a.py"),
+    ],
+)
+def test_the_next_command_is_one_that_can_run(process, fields, command):
+    finding = replace(finding_with(), **{"code": "stale-graph", **fields})
+    assert report_data(report_of(Record(process=process), finding))["findings"][0]["next"] == f"gradscope {command}"

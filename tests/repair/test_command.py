@@ -1,5 +1,7 @@
 """`gradscope fix` as a user runs it."""
 
+import json
+
 import pytest
 
 MODEL = """
@@ -54,6 +56,13 @@ def test_modelling_decision_gets_advice_and_no_patch(project):
     assert (result.returncode, result.stdout, script.read_bytes()) == (1, "", before)
     assert "= help:" in result.stderr
     assert "no mechanical repair" in result.stderr
+
+
+def test_json_says_why_a_finding_is_left(project):
+    project.write("train.py", "import torch\ntorch.ones(3, requires_grad=True).exp().backward()\n")
+    (left,) = json.loads(project.gradscope("fix", "--format", "json", "train.py").stdout)["remaining"]
+    assert left["finding"]["code"] == "backward-seed"
+    assert "no mechanical repair" in left["reason"]
 
 
 def test_failure_of_another_kind_is_shown(project):

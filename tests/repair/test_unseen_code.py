@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from gradscope.repair.command import repair_all
+from gradscope.repair.outcome import Outcome
 from gradscope.repair.search import Search
 from gradscope.repair.workspace import Workspace
 
@@ -120,6 +121,6 @@ def test_patch_that_a_later_one_makes_needless_is_dropped(tmp_path, capsys):
     """
     path = tmp_path / "train.py"
     path.write_text(PREAMBLE + textwrap.dedent(program))
-    after = repair_all(lambda overlay, limit: trace(path, overlay, limit), Workspace(), trace(path, {}))
+    after = repair_all(lambda overlay, limit: trace(path, overlay, limit), Workspace(), trace(path, {}), Outcome())
     print(after.overlay[str(path)].decode())
     assert "dropped" in capsys.readouterr().err

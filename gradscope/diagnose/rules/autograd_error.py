@@ -7,7 +7,7 @@ import ast
 from gradscope import ops
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import first_sentence, named
-from gradscope.findings import Finding, GraphExcerpt, Highlight, Site
+from gradscope.findings import Finding, GraphExcerpt, Highlight, Inference, Site
 from gradscope.record.facts import Failure
 from gradscope.record.graph import Graph, Node
 from gradscope.record.places import Span
@@ -42,7 +42,9 @@ def _excerpt(evidence: Evidence, failure: Failure) -> GraphExcerpt | None:
 
 def _refused_call(evidence: Evidence, failure: Failure) -> Finding:
     made = next((operand.made for operand in failure.operands if operand.made is not None), None)
-    advice = "gradscope does not know the cause of this error; torch's full message says what the call needs"
+    advice: str = Inference(
+        "gradscope does not know the cause of this error; torch's full message says what the call needs"
+    )
     if failure.op.startswith("requires_grad") and failure.operands:
         advice = _advise_for_flag(evidence, failure)
     return Finding(
@@ -159,7 +161,9 @@ def _failed_node(evidence: Evidence, failure: Failure, node: Node) -> Finding:
     raised = evidence.site(failure.raised_at, "backward ran this code, which raised", "used")
     needed = evidence.site(failure.stack, "its backward ran here", "needed")
     cause = raised or forward or needed
-    advice = "the cause is not known: compare torch's message with the shapes, dtypes and devices on the marked line"
+    advice: str = Inference(
+        "the cause is not known: compare torch's message with the shapes, dtypes and devices on the marked line"
+    )
     if classify(failure) in (FailureKind.NO_DERIVATIVE, FailureKind.NO_SECOND_DERIVATIVE):
         advice = "torch has no derivative for this: use another operation, or detach the argument if it needs none"
     return Finding(

@@ -11,7 +11,7 @@ from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
 from gradscope.diagnose.uses import keeps_reference
-from gradscope.findings import Finding
+from gradscope.findings import Finding, Inference
 from gradscope.record.facts import KeptGradient
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId
@@ -126,7 +126,7 @@ def _describe_kept(evidence: Evidence, verdict: Verdict[Kept]) -> Finding:
     use, notes = "and read here, with the new values", [".detach() and .data share the memory too"]
     if kept.restored:
         use = "and assigned back here, which changes nothing"
-        notes.append("that this assigns the same tensor is inferred from the source")
+        notes.append(Inference("that this assigns the same tensor is inferred from the source"))
     return Finding(
         verdict.code,
         verdict.severity,

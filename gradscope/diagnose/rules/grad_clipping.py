@@ -12,7 +12,7 @@ from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.rules import grad_lifecycle
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
-from gradscope.findings import Finding, Site
+from gradscope.findings import Finding, Inference, Site
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span, StackId
 from gradscope.remedies import Remedy
@@ -235,7 +235,7 @@ def _describe_copy(evidence: Evidence, verdict: Verdict[StackId]) -> Finding:
         evidence.site(verdict.details, "this leaves the gradient as it was", "written"),
         names=gather(name, evidence.names_at(verdict.details)),
         remedy=ClipInPlace(name),
-        notes=("that the result is never used is inferred from the source",),
+        notes=(Inference("that the result is never used is inferred from the source"),),
     )
 
 

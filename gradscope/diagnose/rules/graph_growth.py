@@ -13,7 +13,7 @@ from gradscope.diagnose.hooks import CollectingHook, collecting_hook
 from gradscope.diagnose.phrases import listed, verb
 from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
-from gradscope.findings import Annotation, Finding, GraphExcerpt, Highlight
+from gradscope.findings import Annotation, Finding, GraphExcerpt, Highlight, Inference
 from gradscope.quantities import bytes_text, counted
 from gradscope.record.facts import Holder, LiveNodes
 from gradscope.record.graph import Backward, Graph
@@ -223,7 +223,7 @@ def _describe_hook(evidence: Evidence, verdict: Verdict[Growth], hook: Collectin
         gather(name, evidence.source.names_in(hook.store.span)),
         "remove the hook with handle.remove() once you are done with it, and empty"
         f" `{name}` in each iteration while it is registered; if no loss uses the stored tensors, .detach() them",
-        (_cost(verdict.details, "iteration"), "that this hook is the holder is inferred from the source"),
+        (_cost(verdict.details, "iteration"), Inference("that this hook is the holder is inferred from the source")),
     )
 
 

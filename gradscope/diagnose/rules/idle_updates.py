@@ -12,7 +12,7 @@ from gradscope.diagnose.phrases import listed, verb
 from gradscope.diagnose.rules.lost_updates import HALF_TYPES
 from gradscope.diagnose.rules.not_optimized import TOPIC
 from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
-from gradscope.findings import Finding
+from gradscope.findings import Finding, Inference
 from gradscope.quantities import counted
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import StackId
@@ -105,7 +105,7 @@ def _describe_in_loop(evidence: Evidence, verdict: Verdict[IdleUpdate]) -> Findi
         evidence.site(update.stack, _NEW_TENSOR, "stepped"),
         names=gather(update.name, owners[:3]),
         remedy=f"update each parameter in place under torch.no_grad(), as in `{update.name} -= step`",
-        notes=(f"that the new `{update.name}` is never used is inferred from the source",),
+        notes=(Inference(f"that the new `{update.name}` is never used is inferred from the source"),),
     )
 
 

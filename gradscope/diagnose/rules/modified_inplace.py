@@ -11,7 +11,7 @@ from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import named
 from gradscope.diagnose.respelling import out_of_place, write_to_part
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
-from gradscope.findings import Annotation, Finding, Highlight
+from gradscope.findings import Annotation, Finding, Highlight, Inference
 from gradscope.ops import Trait
 from gradscope.record.facts import CompiledOp, Failure, HiddenWrite, Overwrite, Write
 from gradscope.record.graph import Backward
@@ -103,9 +103,11 @@ def _name(evidence: Evidence, overwrite: Overwrite, writer: StackId | None, save
 
 def _notes(overwrite: Overwrite) -> list[str]:
     if overwrite.write is None:
-        return ["the write was not seen: it came from compiled code, an extension or another thread"]
+        return [Inference("the write was not seen: it came from compiled code, an extension or another thread")]
     if overwrite.inferred:
-        return ["this node hides what it saved, so the write is inferred from the version in torch's message"]
+        return [
+            Inference("this node hides what it saved, so the write is inferred from the version in torch's message")
+        ]
     if overwrite.tensor.view and overwrite.write.op == "__setitem__":
         return ["all views of a tensor share one version counter, so a write to any part counts"]
     return []
@@ -161,7 +163,11 @@ def _in_compiled_code(evidence: Evidence, failure: Failure) -> Finding | None:
             some(evidence.site(saver.stack, f"`{saver.op}` saves it here", "saved")),
             gather(name, names),
             out_of_place(evidence, write.stack, name),
-            ("gradscope cannot see inside torch.compile: the write is inferred from the graph that it captured",),
+            (
+                Inference(
+                    "gradscope cannot see inside torch.compile: the write is inferred from the graph that it captured"
+                ),
+            ),
         )
     return None
 

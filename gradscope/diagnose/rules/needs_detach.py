@@ -9,7 +9,7 @@ from gradscope.diagnose import cuts
 from gradscope.diagnose.evidence import Evidence, gather, readable, some
 from gradscope.diagnose.phrases import named
 from gradscope.diagnose.stale_advice import HOOKED_WEIGHTS
-from gradscope.findings import Finding, Site
+from gradscope.findings import Finding, Inference, Site
 from gradscope.record.facts import Failure, TensorFacts
 from gradscope.remedies import Remedy
 from gradscope.remedies.old_graphs import DetachStored
@@ -57,7 +57,7 @@ def _refused(evidence: Evidence, failure: Failure, tensor: TensorFacts, consumer
     notes: tuple[str, ...] = ()
     if consumer == "NumPy" and _leads_to_backward(evidence, failure):
         remedy = "compute this with torch's own functions: the result is part of a loss, so .detach() would cut it off"
-        notes = ("that it reaches the backward call is inferred from the source",)
+        notes = (Inference("that it reaches the backward call is inferred from the source"),)
     elif store is not None:
         label = f"stored in `{name}` here, with its graph"
         cause, refused = evidence.site(tensor.made, label, "stored", None, store.span), cause

@@ -11,7 +11,7 @@ from gradscope.diagnose.nan_origins import Origin, OriginSearch
 from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.spikes import Spike, batch_line, spike_before
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
-from gradscope.findings import Finding, Highlight
+from gradscope.findings import Finding, Highlight, Inference
 from gradscope.record.facts import Failure, Nonfinite
 from gradscope.record.graph import Graph
 from gradscope.remedies import Remedy
@@ -101,6 +101,7 @@ def _finding(evidence: Evidence, traced: _Traced) -> Finding:
         if spike.sudden and (line := batch_line(evidence, fact.backward, traced.graph)):
             label = f"the batch of iteration {spike.iteration} comes from here"
             cause = evidence.site(fact.backward.stack, label, "entered", spike.iteration, line)
+            notes.append(Inference("that the batch is the cause is inferred from how suddenly it rose"))
     elif spike is not None:
         notes.append(f"{_rise(spike)}, which may be the cause")
     names = gather(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradscope.diagnose.evidence import Evidence
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
-from gradscope.findings import Finding
+from gradscope.findings import Finding, Inference
 from gradscope.record.facts import Failure, UnobservedNonfinite
 from gradscope.torch_errors import FailureKind, classify
 
@@ -27,7 +27,7 @@ _CRASHES = {
     FailureKind.DDP_READY_TWICE: _CHECKPOINT,
 }
 _EXPLAINED_ELSEWHERE = (FailureKind.OUT_OF_MEMORY, FailureKind.NONE_USED, FailureKind.OTHER)
-_NOT_OBSERVED = "--sample did not observe this iteration, so the line that caused it is not known"
+_NOT_OBSERVED = Inference("--sample did not observe this iteration, so the line that caused it is not known")
 _RECOVERED = Excuse("note", "later losses were finite again")
 
 
@@ -38,7 +38,7 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     code, what = _CRASHES.get(kind, ("autograd-error", "autograd raises an error"))
     raised = evidence.site(failure.stack, "torch raises the error here", "backward")
     title = f"{what} in iteration {failure.iteration}"
-    return Finding(code, "error", title, raised, (), (), _observe(failure.iteration), (_NOT_OBSERVED,))
+    return Finding(code, "error", title, raised, (), (), _observe(failure.iteration), (_NOT_OBSERVED,), unobserved=True)
 
 
 def _observe(iteration: int) -> str:
@@ -59,7 +59,9 @@ def _describe(evidence: Evidence, verdict: Verdict[UnobservedNonfinite]) -> Find
     fact = verdict.details
     seen = evidence.site(fact.stack, "the loss is NaN or inf here", "backward")
     title = f"the loss becomes NaN or inf in iteration {fact.iteration}"
-    return Finding(verdict.code, verdict.severity, title, seen, (), (), _observe(fact.iteration), (_NOT_OBSERVED,))
+    return Finding(
+        verdict.code, verdict.severity, title, seen, (), (), _observe(fact.iteration), (_NOT_OBSERVED,), unobserved=True
+    )
 
 
 RULES = (

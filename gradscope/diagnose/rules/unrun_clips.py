@@ -10,7 +10,7 @@ from gradscope.diagnose.clips import CLAMPS
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.rules.grad_clipping import ONCE_ONLY, TOPIC
 from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
-from gradscope.findings import Finding, Site
+from gradscope.findings import Finding, Inference, Site
 from gradscope.record.places import Span
 from gradscope.remedies.updates import ListIterator, MoveClip
 from gradscope.source.calls import Calls, argument_for, parameters_of
@@ -143,7 +143,7 @@ def _describe(evidence: Evidence, verdict: Verdict[UnrunClip]) -> Finding:
             clip.name, called_name(evidence.source.node_at(clip.span)), evidence.source.names_in(clip.span), optimizer
         ),
         ListIterator(clip.name) if clip.iterator else MoveClip(optimizer),
-        ("the loop was not seen to write to a gradient; the reason is inferred from the source",),
+        (Inference("the loop was not seen to write to a gradient; the reason is inferred from the source"),),
     )
 
 

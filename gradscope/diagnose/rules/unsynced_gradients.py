@@ -11,7 +11,7 @@ from typing import Literal
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, verb
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
-from gradscope.findings import Finding, Site
+from gradscope.findings import Finding, Inference, Site
 from gradscope.record.graph import ParameterId
 from gradscope.record.keys import ParameterKey
 from gradscope.record.places import Span
@@ -250,7 +250,9 @@ def _describe(evidence: Evidence, verdict: Verdict[Divergence]) -> Finding:
         ),
         "assigned": ("autograd.grad bypasses the averaging", "use backward(), or all-reduce the gradients yourself"),
     }
-    why, remedy = wordings.get(divergence.reason, ("the cause is not known", "all-reduce whatever changes .grad"))
+    why, remedy = wordings.get(
+        divergence.reason, ("the cause is not known", Inference("all-reduce whatever changes .grad"))
+    )
     cause, sites = divergence.cause, some()
     if divergence.reason in ("unfrozen", "added", "outside") and cause != _wrapping(evidence, divergence.wrapper):
         sites = some(_wrapping(evidence, divergence.wrapper))
