@@ -36,6 +36,7 @@ def test_report_json_keeps_its_contract():
         "silenced": 0,
         "checked": [],
         "unchecked": [],
+        "checks": [],
     }
     assert list(finding) == [
         "code", "severity", "title", "cause", "sites", "names", "help", "notes", "count", "chances", "ranks", "graph",
