@@ -92,6 +92,11 @@ class Tape:
             return None
         if not (call.site.stack.module or any(_is_weight(tensor) or self._is_derived(tensor) for tensor in tensors)):
             return None
+        writes = _writes(call)
+        if writes and _is_weight(outputs[0]):
+            return None  # a replay starts from the weights as they are, and does not initialize them again
+        if writes and outputs[0] not in self._values:
+            self._adopt(outputs[0], call)
         inputs: list[Value] = []
 
         def note(tensor: Tensor) -> Value:
@@ -105,9 +110,22 @@ class Tape:
             if base and view and base.order > view.order:
                 step.after.append(base)
         self._bind(step, outputs)
-        if ops.writes_in_place(call.name) or call.kwargs.get("inplace") is True or call.kwargs.get("out") is not None:
+        if writes:
             self._note_write(step, outputs[0], call.caller)
         return step
+
+    def _adopt(self, target: Tensor, call: OperationCall) -> None:
+        """Take in a buffer, or a view of one, that is first seen when it has just been written to."""
+        base = internals.base_of(target)
+        if base is None or base.dtype != target.dtype:
+            base = target
+        if base not in self._values and base.requires_grad and not (_is_weight(base) or _had_graph(base)):
+            self._values[base] = Value(tuple(base.shape), constant=base.detach(), version=internals.version_of(base))
+        if base is not target:
+            whole = self._value_of(base, call.caller)
+            layout = (tuple(target.shape), target.stride(), target.storage_offset() - base.storage_offset())
+            step = Step(next(self._orders), "as_strided", call.site.id, _view, (whole, *layout), {}, [whole])
+            self._bind(step, [target])
 
     def _is_derived(self, tensor: Tensor) -> bool:
         return tensor.requires_grad or self.computed(tensor) is not None
@@ -176,6 +194,16 @@ def ancestry(results: Iterable[Value]) -> list[Value]:
     return sorted(values, key=lambda value: value.order)
 
 
+def _writes(call: OperationCall) -> bool:
+    return ops.writes_in_place(call.name) or call.kwargs.get("inplace") is True or call.kwargs.get("out") is not None
+
+
+def _had_graph(written: Tensor) -> bool:
+    """Whether it had one before the write. The first edge of a write's node leads to the old value."""
+    node = internals.grad_fn_of(written)
+    return node is not None and node.next_functions[0][0] is not None
+
+
 def _is_weight(tensor: Tensor) -> bool:
     # Not `is_leaf`, which rebuilds the node of a view whose base was written to.
     return isinstance(tensor, Parameter) or (tensor.requires_grad and internals.grad_fn_of(tensor) is None)
@@ -193,3 +221,7 @@ def _is_module_state(tensor: Tensor, caller: FrameType | None) -> bool:
 
 def _first(tensor: Tensor, _written_view: Tensor) -> Tensor:
     return tensor
+
+
+def _view(base: Tensor, shape: Shape, strides: tuple[int, ...], offset: int) -> Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
