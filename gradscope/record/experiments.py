@@ -84,11 +84,13 @@ class CausalityTest(Struct, omit_defaults=True):
     has_latent: bool = False  # the prediction uses a draw from a normal distribution
     misaligned: bool = False  # the model is causal, but a prediction is scored against an input that it has seen
     reads_past: bool = False  # measured only without a shift
+    reads_own: bool = False  # a prediction depends on the input at its own position; likewise
 
 
 class AxisTest(Struct, omit_defaults=True):
     axis: int
     mixing: Passage | None = None
+    arrives_on: tuple[int, ...] = ()  # the axes of the prediction on which a sample's change stays at its index
 
 
 class SampleTest(Struct, omit_defaults=True):

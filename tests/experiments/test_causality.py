@@ -138,6 +138,9 @@ learn(nn.GRU(D, D, batch_first=True)(h, code)[0])
 === a copy task | inconclusive
 memory = attend(embed(inputs))
 learn(attend(embed(inputs), is_causal=True) + memory)
+=== the model shifts its own input | passed
+states, _ = nn.GRU(D, D, batch_first=True)(F.pad(embed(inputs), (0, 0, 1, -1)))
+learn(states, inputs)
 === masked tokens | not applicable
 hidden = torch.rand(B, T) < 0.4
 learn(attend(embed(inputs.masked_fill(hidden, 0))), inputs.masked_fill(~hidden, -100))

@@ -50,7 +50,8 @@ def measure_causality(replay: Replay, scoring: Scoring, alignment: Alignment, it
                 _locate(test, replay, scoring, alignment)
             return test
     replay.require_whole()
-    test.reads_past = not alignment.shift and bool(effects[-1][:, cut:].any())
+    if not alignment.shift and source.data.dim() <= 2:  # the order of an image's pixels is not that of one axis
+        test.reads_past, test.reads_own = bool(effects[-1][:, cut:].any()), bool(effects[0][:, cut].any())
     return test
 
 

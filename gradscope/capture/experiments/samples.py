@@ -20,7 +20,11 @@ class _Spread:
     """Where the change of one sample has arrived in one tensor."""
 
     is_mixed: bool  # an element also depends on the other samples
-    is_confined: bool  # to that sample's index, on an axis that has the size of the batch
+    confined_on: tuple[int, ...]  # the axes of the batch's size on which it stays at that sample's index
+
+    @property
+    def is_confined(self) -> bool:
+        return bool(self.confined_on)
 
 
 def sample_axes(
@@ -81,7 +85,7 @@ def _test_axis(replay: Replay, source: Input, axis: int) -> AxisTest | None:
     if outcome is None:
         return None
     if not outcome.is_mixed and (outcome.is_confined or not _may_be_scrambled(replay, size)):
-        return AxisTest(axis)
+        return AxisTest(axis, arrives_on=outcome.confined_on)
 
     spreads: dict[Value, _Spread] = {}
 
@@ -114,7 +118,7 @@ def _spread(tensors: list[Tensor], size: int, chosen: int, tolerance: float) -> 
         return None
     is_mixed = bool((changed & differs(original, with_others, tolerance)).any())
     axes = [axis for axis, length in enumerate(changed.shape) if length == size]
-    return _Spread(is_mixed, any(int(changed.select(axis, chosen).sum()) == total for axis in axes))
+    return _Spread(is_mixed, tuple(axis for axis in axes if int(changed.select(axis, chosen).sum()) == total))
 
 
 def _reached_inputs(value: Value, spreads: dict[Value, _Spread]) -> list[Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -35,15 +36,19 @@ class Alignment:
 def alignments(scoring: Scoring, inputs: list[Input]) -> list[Alignment]:
     """Of the inputs that the target repeats, those that it shifts, or else those that it does not."""
     for shift in (1, 0):
-        found = [alignment for source in inputs if (alignment := _align(scoring, source, shift))]
+        found: list[Alignment] = []
+        for source in inputs:
+            # Tokens that are repeated without a shift are repeated along every axis, so each may be that of time.
+            most = 2 if source.is_tokens and not shift else 1
+            found += islice(_align(scoring, source, shift), most)
         if found:
             return found
     return []
 
 
-def _align(scoring: Scoring, source: Input, shift: int) -> Alignment | None:
+def _align(scoring: Scoring, source: Input, shift: int) -> Iterator[Alignment]:
     if scoring.target is None:
-        return None
+        return
     target = scoring.target.reshape(-1)
     for series, axes in _series(source.data, target):
         for axis, time_axis in enumerate(axes):
@@ -58,8 +63,8 @@ def _align(scoring: Scoring, source: Input, shift: int) -> Alignment | None:
                 if _repeats(rows.to(wanted.device), wanted, scored, shift):
                     # Left padding has nothing to attend to, and masks then let it see everything.
                     has_begun = (rows != rows[:, :1]).cumsum(1).to(wanted.device) > 0
-                    return Alignment(source, time_axis, shift, elements, scored & has_begun[:, : wanted.shape[1]])
-    return None
+                    yield Alignment(source, time_axis, shift, elements, scored & has_begun[:, : wanted.shape[1]])
+                    break
 
 
 def _series(data: Tensor, target: Tensor) -> Iterator[tuple[Tensor, list[int]]]:

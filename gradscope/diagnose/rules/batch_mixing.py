@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 
 from gradscope import ops
 from gradscope.diagnose.evidence import Evidence, gather
@@ -127,6 +128,14 @@ def _describe(evidence: Evidence, verdict: Verdict[Mixing]) -> Finding:
     )
 
 
+def _are_paired(first: SampleTest, second: SampleTest) -> bool:
+    """Whether the samples of two inputs make the rows and the columns of one prediction."""
+    if (first.loss, first.iteration) != (second.loss, second.iteration):
+        return False
+    rows, columns = first.axes[0].arrives_on, second.axes[0].arrives_on
+    return bool(rows and columns) and set(rows).isdisjoint(columns)
+
+
 def summarize(evidence: Evidence) -> Check:
     tests = experiments_of(evidence).samples
     for suspicion in sorted(_detect(evidence), key=lambda suspicion: bool(suspicion.excuses)):
@@ -136,6 +145,8 @@ def summarize(evidence: Evidence) -> Check:
         return Check(TOPIC, "inconclusive", f"{detail}, but {suspicion.excuses[0].reason}")
     if not tests:
         return Check(TOPIC, "not applicable", "no input was found to have an axis of several samples")
+    if any(_are_paired(*pair) for pair in combinations(tests, 2)):
+        return Check(TOPIC, "inconclusive", "the loss scores pairs of samples, as a contrastive loss does on purpose")
     aside = ", apart from the statistics of BatchNorm" if any(test.has_batch_norm for test in tests) else ""
     return Check(TOPIC, "passed", f"none across {tests[0].shape[tests[0].axes[0].axis]:,} samples{aside}")
 

@@ -104,7 +104,7 @@ def _detect_unshifted(evidence: Evidence) -> Iterator[Suspicion[CausalityTest]]:
     tests = {
         evidence.span(test.loss): test
         for test in reversed(experiments_of(evidence).causality)
-        if test.is_tokens and test.reads_past
+        if test.is_tokens and test.reads_past and test.reads_own
     }
     for span, test in tests.items():
         yield Suspicion(test, span, iteration=test.iteration)
@@ -136,7 +136,7 @@ def summarize(evidence: Evidence) -> Check:
         detail = f"later positions enter at {evidence.place(suspicion.span)}, but {suspicion.excuses[0].reason}"
         return Check(TOPIC, "inconclusive", detail)
     for test in experiments.causality:
-        if test.shift:
+        if test.shift or (test.reads_past and not test.reads_own):  # the model may shift its input by itself
             detail = f"no scored prediction depends on later inputs, in sequences of {test.length:,}"
             return Check(TOPIC, "passed", detail)
     if experiments.causality:
