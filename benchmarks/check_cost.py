@@ -1,6 +1,6 @@
 """check_cost.py [DEPTH ...]: what the experiments of `gradscope check` add, in plain steps and in peak memory.
 
-It exits 1 if they take more than 30 steps or twice the memory. Times are of the processor, so other load matters little.
+It exits 1 if they take more than 30 steps or twice the memory. Times are processor times.
 """
 
 import json
@@ -41,6 +41,8 @@ def measure(depth, mask):
 
 
 if __name__ == "__main__":
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # glibc then returns freed tensors, so the resident size follows them
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = (
+        "65536"  # glibc then returns freed tensors, so the resident size follows them
+    )
     results = [measure(int(depth), mask) for depth in sys.argv[1:] or DEPTHS for mask in MASKS]
     sys.exit(not all(results))

@@ -17,6 +17,7 @@ from gradscope.record.graph import ParameterId
 
 TERMS, STOP_GRADIENTS = "loss terms", "stop-gradients"
 MOST_MODULES = 8
+_HIDES_CUTS = ("cuts", "operations", "compiled-region", "graph-replays")
 
 
 def _summarize_terms(evidence: Evidence) -> Check:
@@ -75,6 +76,9 @@ def _summarize_stop_gradients(evidence: Evidence) -> Check:
     lines = [
         f"{place}: {what} cuts off {listed(evidence.owners(behind), 4)}" for (place, what), behind in places.items()
     ]
+    if any(gap.kind in _HIDES_CUTS for gap in evidence.record.gaps):
+        lines.append("the list may be incomplete, since not every cut could be followed")
+        return Check(STOP_GRADIENTS, "inconclusive", "\n".join(lines))
     return Check(STOP_GRADIENTS, "passed", "\n".join(lines) or "none between a loss and trained weights", True)
 
 
@@ -101,7 +105,7 @@ def check_of(name: str, evidence: Evidence) -> Check:
         return Check(name, "inconclusive", "the program made no backward call")
     check = summarize(evidence)
     reasons = [found.reason for found in experiments_of(evidence).obstacles if found.experiment == experiment]
-    if check.status == "failed" or check.is_listing or not reasons:
+    if check.status == "failed" or not reasons:
         return check
     if check.status != "not applicable":
         reasons.append(f"where it could run: {check.detail}")

@@ -12,9 +12,11 @@ import torch
 from programs import programs, run
 
 from devices import stand_in
+from gradscope.capture.options import TraceOptions
 
 # The device has no kernels for these, and some would crash it.
-NOT_ON_DEVICE = ("torch.compile", "sparse", "complex", "cfloat", "LSTM", "GRU", "Generator", "Thread", "jit.")
+NOT_ON_DEVICE = ("torch.compile", "sparse", "complex", "cfloat", "fft", "LSTM", "GRU", "Generator", "Thread", "jit.")
+DEVICES = ("cpu", stand_in.NAME)
 
 STEPS = """
 blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.ReLU()) for _ in range(32))
@@ -106,6 +108,26 @@ def with_refused_reads(library):
     return {**outcome(result), "limits": [gap.message for gap in result.record.gaps if gap.message]}
 
 
+def compare_checks():
+    """For each program that `check` is tested on, its closing table on the CPU and on the device."""
+    tables = {}
+    for name in ("test_causality", "test_batch_mixing", "test_custom_functions"):
+        module = importlib.import_module(f"experiments.{name}")
+        for table in vars(module).values():
+            if isinstance(table, str) and table.lstrip().startswith("=== "):
+                for program in programs(table):
+                    if not any(word in program.values[0] for word in (*NOT_ON_DEVICE, "numpy")):
+                        body = program.values[0]
+                        tables[program.id] = [statuses_on(device, module.SETUP + body) for device in DEVICES]
+    return tables
+
+
+def statuses_on(device, source):
+    with torch.device(device):
+        result = run(source, prelude="", options=TraceOptions(study="check"))
+    return [repr(result.error), *(f"{check.name}: {check.status}" for check in result.report.checks)]
+
+
 def main():
     warnings.simplefilter("ignore")
     library = stand_in.load()
@@ -114,6 +136,7 @@ def main():
         "reads": {name: reads_by_step(options) for name, options in LOOPS.items()},
         "refused": with_refused_reads(library),
         "tables": compare_tables(),
+        "checks": compare_checks(),
     }
     print(json.dumps(measured))
 

@@ -28,6 +28,11 @@ def test_the_rule_tables_give_the_same_findings_as_on_the_cpu(measured):
     assert {title: both for title, both in measured["tables"].items() if both[0] != both[1]} == {}
 
 
+def test_the_experiments_end_as_on_the_cpu(measured):
+    assert len(measured["checks"]) > 40
+    assert {title: both for title, both in measured["checks"].items() if both[0] != both[1]} == {}
+
+
 @pytest.mark.parametrize("loop", ["plain", "frozen weights", "reentrant checkpoints", "gradients scaled by hand"])
 def test_a_steady_step_waits_twice(measured, loop):
     assert max(measured["reads"][loop][step - 1] for step in STEADY_STEPS) <= 2

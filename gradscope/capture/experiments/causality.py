@@ -86,7 +86,7 @@ def _locate(test: CausalityTest, replay: Replay, scoring: Scoring, alignment: Al
             is_far = _is_early(changed, length, sequences, cut - 1)
             spreads[value] = _Spread(_is_early(changed, length, sequences, cut), bool(is_far))
 
-    replay.run(alignment.input.value, [Change(alignment.time_axis, range(cut, length))], watch)
+    replay.follow(alignment.input.value, [Change(alignment.time_axis, range(cut, length))], watch)
     value = replay.result
     while True:
         early, reshaped = _sources(value, spreads)

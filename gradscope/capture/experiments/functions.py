@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import Generator, Tensor
+from torch import Tensor
 from torch.autograd.function import Function
 
 from gradscope.capture.collectors.functions import Functions
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.experiments.derivatives import AGREEMENT, Comparison, Differentiable
-from gradscope.capture.experiments.isolation import Inconclusive, Noise, RandomState, failure_text
+from gradscope.capture.experiments.isolation import Inconclusive, Noise, RandomSource, RandomState, failure_text
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.arguments import tensors_in
@@ -101,7 +101,7 @@ class FunctionTests:
     def has_work(self) -> bool:
         return any(call.used_outputs for call in self._waiting)
 
-    def run(self, generators: Sequence[Generator]) -> None:
+    def run(self, generators: Sequence[RandomSource]) -> None:
         ready = [call for call in self._waiting if call.used_outputs]
         self._waiting = [call for call in self._waiting if not call.used_outputs]
         for call in ready:

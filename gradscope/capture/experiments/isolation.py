@@ -6,7 +6,8 @@ import random
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Generator, Tensor
@@ -25,10 +26,24 @@ def failure_text(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line[:160]}"
 
 
+class RandomSource(Protocol):
+    def get_state(self) -> Tensor: ...
+
+    def set_state(self, state: Tensor, /) -> object: ...
+
+
+class _DeviceGenerator:
+    """The default generator of an accelerator, which most backends show only through two functions."""
+
+    def __init__(self, backend: ModuleType) -> None:
+        self.get_state = backend.get_rng_state
+        self.set_state = backend.set_rng_state
+
+
 class TorchRandomState:
     """The state of some of torch's generators."""
 
-    def __init__(self, generators: Iterable[Generator]) -> None:
+    def __init__(self, generators: Iterable[RandomSource]) -> None:
         self._states = [(generator, generator.get_state()) for generator in generators]
 
     def restore(self) -> None:
@@ -39,7 +54,7 @@ class TorchRandomState:
 class RandomState(TorchRandomState):
     """Also the global generators of Python and NumPy, which the user's own code may draw from."""
 
-    def __init__(self, generators: Iterable[Generator]) -> None:
+    def __init__(self, generators: Iterable[RandomSource]) -> None:
         super().__init__(generators)
         self._python = random.getstate()
         self._numpy: Any = sys.modules.get("numpy.random")
@@ -52,10 +67,15 @@ class RandomState(TorchRandomState):
             self._numpy.set_state(self._numpy_state)
 
 
-def default_generators() -> list[Generator]:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return [torch.default_generator, *torch.cuda.default_generators]
-    return [torch.default_generator]
+def default_generators(device_types: Iterable[str]) -> list[RandomSource]:
+    generators: list[RandomSource] = [torch.default_generator]
+    for device_type in device_types:
+        backend = getattr(torch, device_type, None)
+        if device_type == "cuda":
+            generators += torch.cuda.default_generators
+        elif backend is not None and hasattr(backend, "get_rng_state"):
+            generators.append(_DeviceGenerator(backend))
+    return generators
 
 
 class Noise:
@@ -74,12 +94,12 @@ class Noise:
 
 
 @contextmanager
-def isolated(generators: Sequence[Generator]) -> Iterator[None]:
+def isolated(generators: Sequence[RandomSource], device_types: Iterable[str]) -> Iterator[None]:
     """Run without autocast and without talking to other ranks, and leave the generators as they were."""
     with ExitStack() as stack:
         stack.callback(RandomState(generators).restore)
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):
+        for device in device_types:
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         if internals.distributed_rank() is not None:
             # The other ranks may not be doing the same experiment, so a collective could wait for ever.

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from gradscope.capture.experiments.isolation import (
     Inconclusive,
     Noise,
+    RandomSource,
     RandomState,
     TorchRandomState,
     failure_text,
@@ -41,7 +42,7 @@ class Change:
 
 
 class Replay:
-    def __init__(self, result: Value, written: set[int], generators: Sequence[Generator]) -> None:
+    def __init__(self, result: Value, written: set[int], generators: Sequence[RandomSource]) -> None:
         self.result = result
         self.values = ancestry([result])
         self._written = written
@@ -94,6 +95,16 @@ class Replay:
             raise Inconclusive("the predictions hold NaN when the forward pass is repeated")
         return [original, *others]
 
+    def follow(self, source: Value, changes: Sequence[Change], watcher: Watcher, fix_batch_norm: bool = False) -> None:
+        """Show a watcher how changes spread, beside a control run: what differs without a change proves nothing."""
+
+        def without_control(value: Value, tensors: list[Tensor]) -> None:
+            watcher(value, tensors[:-1])
+
+        original, *_, control = self.run(source, [*changes, Change(0, ())], without_control, fix_batch_norm)
+        if differs(original, control).any():
+            raise Inconclusive("the forward pass gives another result each time")
+
     def _constant(self, value: Value, runs: int, noise: Noise) -> list[Tensor]:
         tensor = value.constant
         assert tensor is not None
@@ -131,6 +142,8 @@ def differs(original: Tensor, other: Tensor, tolerance: float = ROUNDING) -> Ten
     """Which elements differ by more than rounding explains."""
     if original.layout is not torch.strided:
         original, other = original.to_dense(), other.to_dense()
+    if torch.equal(original, other):
+        return torch.zeros_like(original, dtype=torch.bool)
     limit = original.abs().nan_to_num_(0.0, 0.0, 0.0)
     typical = limit.where(limit < _MASK_VALUES, 0.0).mean()
     return (original - other).abs() > limit.add_(typical).mul_(tolerance)
@@ -161,7 +174,7 @@ def _batch_norms(calls: list[tuple[tuple[Any, ...], dict[str, Any]]], fixed: boo
 
 def _changed(tensor: Tensor, change: Change, noise: Noise) -> Tensor:
     """Blend the chosen elements with others of the same tensor, which keeps them in the range of the data."""
-    indices = torch.tensor(list(change.indices), device=tensor.device)
+    indices = torch.tensor(list(change.indices), dtype=torch.int64, device=tensor.device)
     blend = (tensor + noise.shuffled(tensor)) / 2
     return tensor.clone().index_copy_(change.axis, indices, blend.index_select(change.axis, indices))
 

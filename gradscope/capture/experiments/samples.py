@@ -81,7 +81,11 @@ def _test_axis(replay: Replay, source: Input, axis: int) -> AxisTest | None:
     size = source.data.shape[axis]
     chosen = size // 2  # the first sample of a transposed RNN depends on no other
     changes = [Change(axis, [chosen]), Change(axis, [index for index in range(size) if index != chosen])]
-    outcome = _spread(replay.run(source.value, changes, fix_batch_norm=True), size, chosen, ROUNDING)
+    predictions = replay.run(source.value, changes, fix_batch_norm=True)
+    if axis == 0:
+        predictions = [_unflattened(prediction, source) for prediction in predictions]
+    outcome = _spread(predictions, size, chosen, ROUNDING)
+    del predictions
     if outcome is None:
         return None
     if not outcome.is_mixed and (outcome.is_confined or not _may_be_scrambled(replay, size)):
@@ -93,10 +97,20 @@ def _test_axis(replay: Replay, source: Input, axis: int) -> AxisTest | None:
         if spread := _spread(tensors, size, chosen, ROUNDING / 3):
             spreads[value] = spread
 
-    replay.run(source.value, changes, watch, fix_batch_norm=True)
+    replay.follow(source.value, changes, watch, fix_batch_norm=True)
     if not outcome.is_mixed:
         return AxisTest(axis, _scrambling(replay.result, spreads, size))
     return AxisTest(axis, _first_mixing(replay.result, spreads, size))
+
+
+def _unflattened(prediction: Tensor, source: Input) -> Tensor:
+    """Give the samples their axis again, if the loss has merged it with that of the positions."""
+    if source.data.dim() < 2 or not prediction.dim():
+        return prediction
+    samples, positions = source.data.shape[:2]
+    if len(prediction) in (samples * positions, samples * (positions - 1)) and len(prediction) > samples:
+        return prediction.reshape(samples, -1, *prediction.shape[1:])
+    return prediction
 
 
 def _first_mixing(value: Value, spreads: dict[Value, _Spread], size: int) -> Passage:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Generator
+from torch import Generator, Tensor
 
 from gradscope.capture.collectors.functions import Functions
 from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector
@@ -16,7 +16,14 @@ from gradscope.capture.core.context import Context
 from gradscope.capture.experiments.batches import BatchSizes
 from gradscope.capture.experiments.causality import measure_causality
 from gradscope.capture.experiments.functions import FunctionTests
-from gradscope.capture.experiments.isolation import Inconclusive, default_generators, failure_text, frozen, isolated
+from gradscope.capture.experiments.isolation import (
+    Inconclusive,
+    RandomSource,
+    default_generators,
+    failure_text,
+    frozen,
+    isolated,
+)
 from gradscope.capture.experiments.replay import Replay
 from gradscope.capture.experiments.samples import measure_samples, sample_axes
 from gradscope.capture.experiments.scoring import Input, Scoring, inputs_among, keep_target, scorings_of
@@ -47,6 +54,7 @@ class Session(OperationCollector):
         self._tape = Tape(clock)
         self._calls: Counter[CallSite] = Counter()
         self._private_generators: dict[int, Generator] = {}
+        self._device_types = {"cpu"}
         self.batch_sizes = BatchSizes()
         self.functions = FunctionTests(clock, functions, self._results.functions)
 
@@ -56,6 +64,8 @@ class Session(OperationCollector):
     def after_operation(self, call: OperationCall) -> int:
         if isinstance(generator := call.kwargs.get("generator"), Generator):
             self._private_generators[id(generator)] = generator
+        if type(call.result) is Tensor:
+            self._device_types.add(call.result.device.type)
         if self._clock.iteration > RECORDED_ITERATIONS:
             return NEVER
         if not (self._clock.backward_depth or internals.is_transformed()):
@@ -122,8 +132,9 @@ class Session(OperationCollector):
         with self._attempt("causality"):
             found = alignments(scoring, inputs)
             time_axes = {alignment.input.value: alignment.time_axis for alignment in found if alignment.shift}
-            for alignment in found[:MOST_INPUTS]:
-                results.causality.append(measure_causality(replay, scoring, alignment, iteration))
+            if not any(test.leak and test.shift for test in results.causality if test.loss == scoring.stack):
+                for alignment in found[:MOST_INPUTS]:
+                    results.causality.append(measure_causality(replay, scoring, alignment, iteration))
             if not inputs:
                 replay.require_whole()
         with self._attempt("samples"):
@@ -143,13 +154,13 @@ class Session(OperationCollector):
         if tests and not answered:
             raise Inconclusive("the predictions did not respond to a change of the input")
 
-    def _generators(self) -> list[Generator]:
-        return [*default_generators(), *self._private_generators.values()]
+    def _generators(self) -> list[RandomSource]:
+        return [*default_generators(self._device_types), *self._private_generators.values()]
 
     @contextmanager
     def _attempt(self, *experiments: ExperimentName) -> Iterator[None]:
         try:
-            with isolated(self._generators()):
+            with isolated(self._generators(), self._device_types):
                 yield
         except Exception as error:
             reason = failure_text(error)
