@@ -74,19 +74,24 @@ def repeats_on_one_input(evidence: Evidence, stack: StackId) -> bool:
 
 
 def has_same_arguments(evidence: Evidence, first: StackId, second: StackId) -> bool:
-    """Whether two calls of a model, in one pass of one loop, are written with the same arguments."""
-    source = evidence.source
-    one, other = (source.node_at(model_call(evidence, stack)) for stack in (first, second))
+    """Whether a model's inputs also go, in the same pass of a loop, to another call or to a function that makes it."""
+    source, depth = evidence.source, depth_of_model_call(evidence, first)
+    one = source.node_at(model_call(evidence, first))
+    other = source.node_at(next(iter(evidence.stack(second).frames[depth : depth + 1]), None))
     if not isinstance(one, ast.Call) or not isinstance(other, ast.Call) or one is other:
         return False
     if source.scope_of(one) is not source.scope_of(other) or source.loops_around(one) != source.loops_around(other):
         return False
-    if not one.args or list(map(text, one.args)) != list(map(text, other.args)):
+    if not one.args or not set(map(_bare, one.args)) <= set(map(_bare, other.args)):
         return False
     start, end = sorted((one.lineno, other.lineno))
     between = (node for node in ast.walk(source.scope_of(one)) if isinstance(node, ast.Assign))
     rebound = {name for node in between if start < node.lineno < end for name in assigned(node)}
     return rebound.isdisjoint(_roots(one))
+
+
+def _bare(argument: ast.expr) -> str:
+    return text(argument).removesuffix(".detach()").removesuffix(".data")
 
 
 def _roots(call: ast.AST) -> set[str]:

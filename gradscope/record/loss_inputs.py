@@ -51,6 +51,7 @@ class Broadcast(Struct, omit_defaults=True):
     later_operands: tuple[ShapedOperand, ...] = ()  # further per-sample tensors that the matrix meets
     merged_with: tuple[StackId, ...] = ()  # other broadcasts, whose matrices it meets
     backpropagated: bool = False  # a total of it is in a loss
+    is_averaged_sum: bool = False  # the two were added or subtracted, and then only shifted, scaled and averaged
 
     @property
     def stack(self) -> StackId:

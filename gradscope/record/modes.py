@@ -31,6 +31,7 @@ class TrainModePass(Struct, omit_defaults=True):
     iteration: int
     moves_statistics: bool = False
     trained: StackId | None = None  # a call of the same layer that was backpropagated
+    also_trained: tuple[StackId, ...] = ()  # further such calls
     scored: StackId | None = None  # where the output met a loss function, or was compared with other values
     predicted: StackId | None = None  # where the best class was picked from it
     feeds_training: bool = False  # something that derives from it entered a loss

@@ -52,6 +52,19 @@ def objective():
     ratio = three(x)[:, 0].exp()
     return torch.min(ratio * flat.unsqueeze(1), ratio.detach()).mean()  # cause
 train(three, objective)
+=== two terms that are added and summed | loss-broadcast | flat
+train(one, lambda: (one(x).square() + flat).sum())  # cause
+=== two terms that are added and weighted | loss-broadcast | flat
+train(one, lambda: ((one(x).square() + flat) * y.abs()).mean())  # cause
+=== a difference that is multiplied by itself | loss-broadcast | flat
+def objective():
+    error = one(x) - flat  # cause
+    return (error * error).mean()
+train(one, objective)
+=== a sum in a denominator | loss-broadcast | flat
+train(one, lambda: (torch.tensor(1.0) / (one(x).exp() + flat.exp())).mean())  # cause
+=== a sum in a number's denominator | loss-broadcast | flat
+train(one, lambda: (1 / (one(x).exp() + flat.exp())).mean())  # cause
 === cross entropy by hand | loss-broadcast | flat
 train(one, lambda: -(flat.sigmoid() * one(x).sigmoid().log()).mean())  # cause
 === dice loss | loss-broadcast | mask | squeeze(1)
@@ -257,8 +270,9 @@ def test_correct_program(body, expected):
 
 def test_a_broadcast_shows_where_each_shape_came_from():
     result = run(
-        SETUP + "def objective():\n    out = one(x)\n    goal = x.sum(1)\n    return (2 * out - goal.exp()).mean()\n"
-        "train(one, objective)"
+        SETUP
+        + "def objective():\n    out = one(x)\n    goal = x.sum(1)\n    return (2 * out - goal.exp()).abs().mean()"
+        "\ntrain(one, objective)"
     )
     origins = {site.label: result.line(site).strip() for site in result.alarms[0].sites}
     assert origins == {
@@ -270,3 +284,23 @@ def test_a_broadcast_shows_where_each_shape_came_from():
 def test_a_broadcast_in_a_metric_is_a_note():
     result = run(SETUP + "train(one, lambda: one(x).square().mean())\nprint((one(x).detach() - flat).abs().mean())")
     assert [(finding.code, finding.severity) for finding in result.report.findings] == [("loss-broadcast", "note")]
+
+
+@pytest.mark.parametrize("total", ["terms.mean()", "-(0.5 * terms + 1).mean()", "(terms / 2).mean(1).mean()"])
+def test_a_broadcast_that_leaves_the_mean_unchanged_is_a_note(total):
+    objective = f"def objective():\n    terms = one(x).square() + one(other).abs().sum(1)\n    return {total}\n"
+    [finding] = run(SETUP + objective + "train(one, objective)").report.findings
+    assert (finding.code, finding.severity) == ("loss-broadcast", "note")
+    assert "the mean is still right" in finding.notes[0]
+
+
+def test_one_activation_names_every_loss_that_it_feeds():
+    result = run(
+        SETUP + "net = nn.Sequential(three, nn.Softmax(1))\ndef objective():\n"
+        "    first = F.cross_entropy(net(x), labels)\n    return first + F.cross_entropy(net(other), labels)\n"
+        "train(net, objective)"
+    )
+    [finding] = result.alarms
+    second_line = len(result.source.splitlines()) - 1
+    assert finding.notes[-1].startswith("the same fault is at")
+    assert finding.notes[-1].endswith(f":{second_line}")

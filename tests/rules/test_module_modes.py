@@ -163,6 +163,18 @@ fit(net(Attend()))
 """)
 
 CORRECT = with_setup("""
+=== a loss for the log, on the batch that a function trains on
+def penalty(network, batch):
+    return network(batch).square().mean()
+for step in range(3):
+    logged = F.mse_loss(model(held.detach()), truth)
+    optimizer.zero_grad(); penalty(model, held.data).backward(); optimizer.step()
+=== a detached pass on a batch that a second update trains on
+for step in range(3):
+    reference = model(held).detach()
+    gap = F.mse_loss(reference, truth)
+    optimizer.zero_grad(); F.mse_loss(model(x), y).backward(); optimizer.step()
+    optimizer.zero_grad(); F.mse_loss(model(held), truth).backward(); optimizer.step()
 === both switches
 fit(model)
 === functional dropout with its flag

@@ -22,6 +22,8 @@ _TOTALS = families.SUMS | {"max", "min", "amax", "amin", "std", "var", "norm", "
 _NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm"})
 _NEUTRAL = families.COPIES | families.RESHAPES | families.JOINS | families.ARITHMETIC | families.ELEMENTWISE_LOSSES
 _CHECKS = frozenset({"isnan", "isinf", "isfinite"})
+_ADDITIONS = frozenset({"add", "sub"})
+_KEEP_THE_MEAN = _ADDITIONS | families.COPIES | families.RESHAPES | {"neg", "mean"}
 
 
 class MatrixTrail(Trail):
@@ -44,6 +46,8 @@ class MatrixTrail(Trail):
         output = heard.outputs[0][0]
         kind = self._kind_of_use(heard, carrier, output)
         self.uses[MatrixUse(kind, heard.op, heard.site.id)] = None
+        if not _commutes_with_mean(heard, carrier):
+            self.facts.is_averaged_sum = False
         if heard.op in families.ELEMENTWISE and carrier.numel() > self._size_of_operands:
             self._note_operands(heard, carrier)
         if kind == "total":
@@ -122,7 +126,7 @@ class Broadcasts(Inspector):
         if trail is None:
             shape = _broadcast_shape(tuple(column[0].shape), tuple(row[0].shape))
             operands = _describe(heard, *column), _describe(heard, *row)
-            facts = Broadcast(heard.op, *operands, shape, self._clock.iteration)
+            facts = Broadcast(heard.op, *operands, shape, self._clock.iteration, is_averaged_sum=heard.op in _ADDITIONS)
             trail = self._trails[heard.site] = MatrixTrail(facts, sources)
         if sources[0] is sources[1]:
             trail.facts.is_self_pair = True
@@ -152,6 +156,14 @@ def _describe(heard: HeardCall, tensor: Tensor, lineage: Lineage) -> ShapedOpera
         origin.id if origin and is_known else None,
         lineage.shaped_by,
     )
+
+
+def _commutes_with_mean(heard: HeardCall, carrier: Tensor) -> bool:
+    if heard.op in _KEEP_THE_MEAN:
+        return heard.outputs[0][0].is_floating_point()
+    factors = [argument for argument in heard.call.args if isinstance(argument, Tensor) and argument.numel() > 1]
+    is_numerator = heard.call.name in ("div", "__truediv__") and heard.call.args[0] is carrier
+    return len(factors) == 1 and (is_numerator or heard.op in ("mul", "rmul", "imul"))
 
 
 def _selects_rows(heard: HeardCall) -> bool:

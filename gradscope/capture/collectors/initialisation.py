@@ -1,4 +1,4 @@
-"""Finds the lines that fill a weight with one number, or convert it to half precision, before training."""
+"""Finds the weights that are loaded, filled with one number or converted to half precision before training."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ class Initialisation(OperationCollector):
         self._leaves = leaves
         self._filled_at: dict[Value, StackId] = {}
         self._cast_at: dict[Value, StackId] = {}
+        self._loaded: set[Value] = set()  # a model is usually loaded before its parameters have entries
 
     def watches(self, name: str) -> bool:
-        return name in _FILLS or name in _CASTS
+        return name in _FILLS or name in _CASTS or name == "copy_"
 
     def after_operation(self, call: OperationCall) -> int:
         if self._clock.iteration > 1:
@@ -37,7 +38,10 @@ class Initialisation(OperationCollector):
         owner = value and (value.base or value)
         if owner is None or not isinstance(owner.tensor(), Parameter):
             return 1
-        if call.name in _FILLS:
+        if call.name == "copy_":
+            if "loading" in call.site.stack.within:
+                self._loaded.add(owner)
+        elif call.name in _FILLS:
             self._filled_at[owner] = call.site.id
         elif getattr(call.result, "dtype", None) in {torch.float16, torch.bfloat16} - {target.dtype}:
             self._cast_at[owner] = call.site.id
@@ -46,3 +50,6 @@ class Initialisation(OperationCollector):
     def snapshot(self, record: Record) -> None:
         for leaf in self._leaves.all:
             leaf.facts.filled, leaf.facts.cast = self._filled_at.get(leaf.value), self._cast_at.get(leaf.value)
+            born = leaf.value.site  # `load_state_dict(assign=True)` makes new parameters
+            if leaf.value in self._loaded or (born is not None and "loading" in born.stack.within):
+                leaf.facts.loaded = True

@@ -99,9 +99,14 @@ class TrainMode(OperationCollector):
         for (site, has_grad), trail in list(self._trails.items()):
             if trail.site is not site or (has_grad and site.walked):
                 continue
-            trained = next((other.id for other in list(trail.layer_calls) if other.walked), None)
-            feeds_training = any(other.walked for other in list(trail.graph_sites))
-            record.train_mode_passes.append(replace(trail.facts, trained=trained, feeds_training=feeds_training))
+            trained = [other.id for other in list(trail.layer_calls) if other.walked]
+            facts = replace(
+                trail.facts,
+                trained=next(iter(trained), None),
+                also_trained=tuple(trained[1:]),
+                feeds_training=any(other.walked for other in list(trail.graph_sites)),
+            )
+            record.train_mode_passes.append(facts)
 
     def _note_pass(self, call: OperationCall, has_grad: bool, moves_statistics: bool) -> None:
         site, modules, outputs = call.site, calling_modules(call), followable([call.result])

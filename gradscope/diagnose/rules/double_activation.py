@@ -139,10 +139,24 @@ def _notes(evidence: Evidence, found: Activation) -> tuple[str, ...]:
         effect = "nothing normalises the scores, so the loss falls without bound as they grow"
     elif found.given == "probabilities" and not found.position:
         effect = "with no logarithm the loss can be negative, and confident mistakes get little gradient"
+    notes = [effect]
     if found.other_uses and found.given == "probabilities":
         op, stack = found.other_uses[0]
-        return effect, f"`{op}` at {evidence.place(stack)} also uses the probabilities"
-    return (effect,)
+        notes.append(f"`{op}` at {evidence.place(stack)} also uses the probabilities")
+    if places := _other_consumers(evidence, found):
+        notes.append(f"the same fault is at {', '.join(places)}")
+    return tuple(notes)
+
+
+def _other_consumers(evidence: Evidence, found: Activation) -> list[str]:
+    """The other lines that this finding stands for. A conversion at one consumer leaves them as they are."""
+    cause = _cause(evidence, found)
+    places = dict.fromkeys(
+        evidence.place(other.stack)
+        for other in evidence.record.activations
+        if other.backpropagated and _cause(evidence, other) == cause
+    )
+    return [place for place in places if place != evidence.place(found.stack)]
 
 
 def _argument(evidence: Evidence, found: Activation) -> ast.expr | None:

@@ -29,6 +29,7 @@ _CONSTANT = Excuse("dismissed", "a matrix of constants is summed along one axis,
 _STATISTIC = Excuse("dismissed", "the script sets up these axes itself, and does not backpropagate the result")
 _RESHAPED = Excuse("note", "the script sets up these axes itself, as a pairwise loss would")
 _NOT_TRAINED_ON = Excuse("note", "the result is not backpropagated, so only a reported number is affected")
+_SAME_MEAN = Excuse("note", "the mean of all pairwise sums equals the mean of each sample's own sum")
 
 
 def _detect(evidence: Evidence) -> Iterator[Suspicion[Broadcast]]:
@@ -39,6 +40,7 @@ def _detect(evidence: Evidence) -> Iterator[Suspicion[Broadcast]]:
             (_AS_MATRIX, intended.intersection(found.merged_with)),
             (_NO_TOTAL, all(use.kind != "total" for use in found.uses)),
             (_NOT_TRAINED_ON, not found.backpropagated),
+            (_SAME_MEAN, found.is_averaged_sum),
         )
         yield Suspicion(found, evidence.span(found.stack), iteration=found.iteration, excuses=excuses)
 
@@ -103,6 +105,9 @@ def _describe(evidence: Evidence, verdict: Verdict[Broadcast]) -> Finding:
     if totals and evidence.place(totals[-1]) != evidence.place(found.stack):
         total = evidence.site(totals[-1], "all the pairs are reduced to one number here", "used")
     variables = [name for operand in operands for name in _variables_of(evidence, operand)]
+    effect = "the result then depends on the batch as a whole, and not on which values belong to one sample"
+    if found.is_averaged_sum:
+        effect = "the mean is still right, but a sum or a weight for each sample would not be"
     return Finding(
         verdict.code,
         verdict.severity,
@@ -111,7 +116,7 @@ def _describe(evidence: Evidence, verdict: Verdict[Broadcast]) -> Finding:
         some(*origins, total),
         gather(variables, names, evidence.names_at(found.stack), evidence.flow(found.stack).names()),
         _advise(evidence, found),
-        notes=("the result then depends on the batch as a whole, and not on which values belong to one sample",),
+        notes=(effect,),
     )
 
 

@@ -105,8 +105,9 @@ def _detect_evaluation(evidence: Evidence) -> Iterator[Suspicion[TrainModePass]]
     found_passes = evidence.record.train_mode_passes
     for found in sorted(found_passes, key=lambda found: (not found.moves_statistics, found.scored is None)):
         is_repeated = passes.repeats_on_one_input(evidence, found.stack)
-        is_training_batch = found.trained is not None and passes.has_same_arguments(
-            evidence, found.stack, found.trained
+        is_training_batch = found.trained is not None and any(
+            passes.has_same_arguments(evidence, found.stack, trained)
+            for trained in (found.trained, *found.also_trained)
         )
         excuses = excuses_that_hold(
             (_NOT_TRAINED, found.trained is None),

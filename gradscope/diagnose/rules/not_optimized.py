@@ -10,6 +10,7 @@ from typing import Literal
 from gradscope.diagnose.conversions import converted_attribute
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.excuses import HOOKED, KEPT_FIXED, LIBRARY_PART, MOVED, WRITTEN_BY_HAND
+from gradscope.diagnose.followers import follows_another_model
 from gradscope.diagnose.mistaken_steps import mistaken_step, only_backward_for
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.starvation import without_gradient
@@ -37,6 +38,7 @@ _READ = Excuse("dismissed", "the script reads the gradients, and may apply them 
 _INPUT = Excuse("dismissed", "the tensor is not an nn.Parameter, and inputs often require grad")
 _WRAPS_COMPUTED = Excuse("dismissed", "nn.Parameter wraps a value that trained weights compute, which is graph-cut")
 _NEVER_CLEARED = Excuse("note", "the optimizer never clears the gradients either, so it may not be meant to run yet")
+_FOLLOWER = Excuse("note", "the script copies another model's weights into it, as for a target network")
 
 Way = Literal[
     "gathered", "detached-alias", "unregistered", "converted", "input", "no-step", "other-step", "late", "other-copy",
@@ -106,6 +108,7 @@ def _excuses(evidence: Evidence, index: ParameterId, unapplied: Unapplied) -> tu
         excuses_that_hold(
             (_READ, _has_own_reader(evidence, index)),
             (_INPUT, unapplied.way == "input"),
+            (_FOLLOWER, unapplied.way == "left-out" and follows_another_model(evidence, parameter)),
             (once, parameter.gradients < min(2, evidence.record.observed_iterations)),
             (_WRAPS_COMPUTED, unapplied.way == "late" and _wraps_computed_value(evidence, parameter)),
             (_NEVER_CLEARED, unapplied.way in ("no-step", "other-step") and clearings < 2),
@@ -316,6 +319,8 @@ def _word_left_out(evidence: Evidence, unapplied: Unapplied, first: Parameter) -
     name, born = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer].born
     cause = evidence.site(born, f"`{name}` is created here, without these parameters", "optimizer")
     remedy = f"add the parameters to `{name}`; if they should stay fixed, freeze them with requires_grad_(False)"
+    if follows_another_model(evidence, first):
+        remedy = "if this model only gives targets, run it under torch.no_grad(), which also saves its backward pass"
     return _Wording("no optimizer holds it", "no optimizer holds them", cause, remedy)
 
 
