@@ -142,6 +142,14 @@ def step():
     checkpoint(mlp(), hidden, use_reentrant=True).sum().backward()
 step()
 print("end")
+=== a reentrant checkpoint frees its input as backward goes on
+from torch.multiprocessing.reductions import StorageWeakRef
+first = x.clone().requires_grad_() * 2
+hidden = first + 1
+memory = StorageWeakRef(hidden.untyped_storage())
+first.register_hook(lambda gradient: print(memory.expired()))
+hidden = checkpoint(mlp(), hidden, use_reentrant=True)
+hidden.sum().backward()
 === a hook under create_graph leaves no cycle
 import gc, weakref
 gc.disable()

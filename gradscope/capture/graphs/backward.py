@@ -17,7 +17,7 @@ from gradscope.capture.gaps import GapLog
 from gradscope.capture.graphs.archive import Archive
 from gradscope.capture.graphs.snapshots import Snapshots
 from gradscope.capture.leaves.registry import Leaves
-from gradscope.capture.leaves.state import Leaf
+from gradscope.capture.leaves.state import Leaf, Value
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals, readback
 from gradscope.capture.torchapi.internals import PARENT_KEY, STAMP_KEY, AccumulateGrad, AutogradNode
@@ -57,6 +57,8 @@ class BackwardCall:
         self.stamps: list[Stamp] = []  # of the nodes that will run
         self.reached: list[tuple[Leaf, Tensor]] = []  # the leaves of the graph
         self.receivers: list[tuple[Leaf, Tensor]] = []  # those that get a gradient
+        # Those of the calls within it. Held weakly: a checkpoint's copies of its inputs must die with their gradients.
+        self.nested_receivers: list[tuple[Leaf, Value]] = []
         self.cut_bits = 0  # of the graph's constants and leaves
         self.revisited = 0  # nodes that an earlier call ran through
         self.form = 0  # equal for calls whose graphs have the same operations from the same lines
@@ -126,6 +128,17 @@ class BackwardCall:
             stamp.visits += 1
             if freed:
                 stamp.freed, stamp.token = freed, site.freed
+
+    def adopt_nested_receivers(self) -> list[Leaf]:
+        """Once the call is over, add those that are still alive to its own receivers. Returns the others."""
+        dead = []
+        for leaf, value in self.nested_receivers:
+            tensor = value.tensor()
+            if tensor is None:
+                dead.append(leaf)
+            else:
+                self.receivers.append((leaf, tensor))
+        return dead
 
     def _scale_factor(self) -> list[Tensor]:
         """The scale that a GradScaler's multiplication has saved, if there is one."""

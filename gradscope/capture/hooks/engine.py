@@ -105,6 +105,7 @@ class Engine:
             result = self._run(call, engine, args, kwargs)
         except Exception as error:
             with suspended():
+                self._context.guarded(call.adopt_nested_receivers)
                 self._context.guarded(self._collectors.backward_failed, call, error)
             self._loop.after_backward(call.site, may_be_last=True)
             raise
@@ -160,7 +161,7 @@ class Engine:
         if call.nested:
             # A reentrant checkpoint: its leaves belong to the call that the user made.
             if facts.kind == "backward" and (outer := self._enclosing_call()):
-                outer.receivers += call.receivers
+                outer.nested_receivers += [(leaf, self._values.ensure(tensor)) for leaf, tensor in call.receivers]
             return
         self._clock.tick()
         if facts.create_graph:
@@ -177,6 +178,7 @@ class Engine:
 
     def _note_filled(self, call: BackwardCall, cut_bit: int) -> None:
         filled, busy = {}, self._being_filled(call)
+        gone = call.adopt_nested_receivers()
         for leaf, tensor in call.receivers:
             if leaf in busy:
                 continue
@@ -184,7 +186,7 @@ class Engine:
                 filled[leaf] = gradient
             else:  # DDP and FSDP may already have taken the gradient away
                 leaf.facts.exposed |= self._context.is_distributed()
-        self._gradients.after_backward(filled, call.site, cut_bit)
+        self._gradients.after_backward(dict.fromkeys([*filled, *gone]), call.site, cut_bit)
         call.gradients += filled.items()
 
     def _note_returned(self, call: BackwardCall, gradients: Any, cut_bit: int) -> None:
@@ -206,4 +208,4 @@ class Engine:
         """The leaves that other threads' calls fill. The engine writes `.grad` without the GIL, so a read can crash."""
         enclosing = self._enclosing_call() if call.nested else None
         others = [other for other in list(self._running.values()) if other is not enclosing]
-        return {leaf for other in others for leaf, _ in other.receivers}
+        return {leaf for other in others for leaf, _ in (*other.receivers, *other.nested_receivers)}
