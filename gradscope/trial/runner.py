@@ -120,7 +120,9 @@ class TrialRunner:
         temporary = self._scratch / "tmp"
         temporary.mkdir(exist_ok=True)
         caches = {name: str(temporary / name.lower()) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-        return {"PYTHONHASHSEED": "0", **os.environ, layout.VARIABLE: str(folder), "TMPDIR": str(temporary), **caches}
+        # The profiler that measures memory would write each of its starts and stops among the program's errors.
+        defaults = {"PYTHONHASHSEED": "0", "KINETO_LOG_LEVEL": "6"}
+        return {**defaults, **os.environ, layout.VARIABLE: str(folder), "TMPDIR": str(temporary), **caches}
 
 
 def _collect(folder: Path, status: int | None, overlay: Overlay, max_iterations: int) -> Trial:

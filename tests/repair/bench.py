@@ -55,14 +55,14 @@ def run_user_code(source: bytes, path: Path) -> None:
         sys.modules["__main__"] = original
 
 
-def trace(path: Path, overlay, limit: int = 1000) -> Trial:
+def trace(path: Path, overlay, limit: int = 1000, study=None) -> Trial:
     source = overlay.get(str(path)) or path.read_bytes()
     linecache.cache[str(path)] = (len(source), None, source.decode().splitlines(True), str(path))
     with contextlib.ExitStack() as stack:
         losses = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         output = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         torch.manual_seed(0)
-        tracer, status, errors = Tracer(TraceOptions(loss_log=str(losses))), 0, ""
+        tracer, status, errors = Tracer(TraceOptions(loss_log=str(losses), study=study)), 0, ""
         tracer.attach()
         try:
             with stop_after(limit):

@@ -48,7 +48,7 @@ class MeteredObserver(Observer):
             result = super().__torch_function__(func, types, args, kwargs, caller)
         except BaseException as error:
             if activity is not None:
-                context.guarded(meter.operation_failed)
+                context.guarded(meter.operation_failed, error)
             hide_own_frames(error)
             raise
         if activity is not None:

@@ -36,6 +36,7 @@ from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.internals import AccumulateGrad, AutogradNode
 from gradscope.record.memory import MemoryKind, Phase
 from gradscope.record.model import Record
+from gradscope.torch_errors import is_out_of_memory
 
 MOMENTS_PER_READING = 20_000  # the profiler needs far more memory for an event than the ledger does
 
@@ -120,10 +121,11 @@ class Meter(Collector):
             with suspended():
                 self._searches.search()
 
-    def operation_failed(self) -> None:
-        self._failed_in = self._moments.latest_work
-        with suspended():
-            self._searches.search()
+    def operation_failed(self, error: BaseException) -> None:
+        if is_out_of_memory(error):  # a checkpoint, for one, ends each recomputation with an exception
+            self._failed_in = self._moments.latest_work
+            with suspended():
+                self._searches.search()
         self._return_from_operation()
 
     def before_compiled_call(self, caller: FrameType) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from gradscope.capture.memory.ledger import NEVER, Block, Ledger, Time
 from gradscope.capture.memory.moments import Activity, Moments
@@ -14,6 +14,7 @@ from gradscope.record.memory import KINDS, Allocation, Level, MemoryKind, Memory
 from gradscope.record.places import Stack
 
 MOST_LEVELS = 400
+LEAST_WIDTH = 0.15  # of a level in the picture, relative to the average
 _SETTLED_KINDS: tuple[MemoryKind, ...] = ("parameters", "optimizer", "gradients")
 
 Change = tuple[Time, int, Block]
@@ -181,7 +182,6 @@ class PeakFinder:
         return ""
 
     def _levels(self, changes: list[Change], iteration: int) -> list[Level]:
-        """The highest level in each of a fixed number of stretches of the iteration."""
         sizes = dict.fromkeys(KINDS, 0)
         levels = []
         for (moment, _), size, block in changes:
@@ -190,11 +190,9 @@ class PeakFinder:
             sizes[self._kind(block)] += size
             if self._iterations[moment] == iteration:
                 levels.append(Level(self._activities[moment].phase, tuple(sizes.values())))
-        if any(level.phase != "setup" for level in levels):
-            highest = max(levels, key=_total)
-            levels = [level for level in levels if level.phase != "setup" or highest.phase == "setup"]
-        width = len(levels) // MOST_LEVELS + 1
-        return [max(levels[start : start + width], key=_total) for start in range(0, len(levels), width)]
+        if levels and max(levels, key=_total).phase != "setup":
+            levels = [level for level in levels if level.phase != "setup"]
+        return _resampled(levels)
 
     def _borrowed_at(self, moment: int) -> int:
         sizes = {}
@@ -212,6 +210,24 @@ def _changes(blocks: list[Block]) -> list[Change]:
     changes = [(block.start, block.size, block) for block in blocks]
     changes += [(block.end, -block.size, block) for block in blocks if block.end is not NEVER]
     return sorted(changes, key=lambda change: change[:2])
+
+
+def _resampled(levels: list[Level]) -> list[Level]:
+    """The highest level in each of a fixed number of stretches, in which about as many bytes are allocated and freed.
+
+    By count, an optimizer's many small temporaries would take up most of the picture.
+    """
+    if not levels:
+        return []
+    changes = [0, *(abs(after - before) for before, after in pairwise(map(_total, levels)))]
+    least = LEAST_WIDTH * sum(changes) / len(changes) + 1
+    edges = [0.0, *accumulate(change + least for change in changes)]
+    stretches: list[list[Level]] = [[] for _ in range(MOST_LEVELS)]
+    for level, (start, end) in zip(levels, pairwise(edges), strict=True):
+        first, last = (int(MOST_LEVELS * edge / edges[-1]) for edge in (start, end))
+        for stretch in stretches[first : last + 1]:
+            stretch.append(level)
+    return [max(stretch, key=_total) for stretch in stretches]
 
 
 def _total(level: Level) -> int:

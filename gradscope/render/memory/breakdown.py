@@ -119,8 +119,10 @@ class Breakdown:
         for allocation in sorted(self.profile.allocations, key=lambda allocation: -allocation.size):
             span = self.record.stacks[allocation.stack].span
             by_line.setdefault((span.file, span.line) if span else None, []).append(allocation)
+        # A failure also stops backward calls that would have run.
+        ran_to_the_end = not self.profile.failed and self.report.exit_status == 0
         lines = [
-            Line(self.record.stacks[allocations[0].stack].span, _size(allocations), _parts(allocations))
+            Line(self.record.stacks[allocations[0].stack].span, _size(allocations), _parts(allocations, ran_to_the_end))
             for allocations in by_line.values()
         ]
         return sorted(lines, key=lambda line: -line.size)
@@ -154,7 +156,10 @@ class Breakdown:
         if self.profile.savings:
             return ""
         if 2 * kinds["activations"] >= peak or is_checkpointed:
-            return "no patch was found to lower the peak. Activations shrink with the batch: accumulate smaller ones"
+            return (
+                "no patch was found to lower the peak. Activations shrink with the batch size: use smaller batches,"
+                " and accumulate their gradients"
+            )
         return "no patch was found to lower the peak; the largest lines above are the ones to change"
 
     @property
@@ -203,20 +208,21 @@ def _size(allocations: list[Allocation]) -> int:
     return sum(allocation.size for allocation in allocations)
 
 
-def _parts(allocations: list[Allocation]) -> list[Part]:
+def _parts(allocations: list[Allocation], ran_to_the_end: bool) -> list[Part]:
     groups: dict[tuple[MemoryKind, str], list[Allocation]] = {}
     for allocation in allocations:
-        groups.setdefault((allocation.kind, _reason(allocation)), []).append(allocation)
+        groups.setdefault((allocation.kind, _reason(allocation, ran_to_the_end)), []).append(allocation)
     parts = [Part(_size(group), kind, reason, group) for (kind, reason), group in groups.items()]
     return sorted(parts, key=lambda part: -part.size)
 
 
-def _reason(allocation: Allocation) -> str:
+def _reason(allocation: Allocation, ran_to_the_end: bool) -> str:
     if allocation.kind in ("parameters", "gradients", "optimizer"):
         return KIND_NAMES[allocation.kind]
     reasons = []
     if allocation.saved_by:
-        reasons.append(f"saved for {_activity(allocation.saved_by, 'backward')}")
+        unused = ", which did not run" if allocation.abandoned and ran_to_the_end else ""
+        reasons.append(f"saved for {_activity(allocation.saved_by, 'backward')}{unused}")
     if allocation.variables:
         name = re.sub(r"\[\d+\]", "[...]", allocation.variables[0].text)
         reasons.append(f"held by `{name}`")

@@ -1,4 +1,4 @@
-"""The optional sections of the page, below the plots. Each has a template `<id>.html` in this folder."""
+"""The optional sections of the page. Each has a template `<id>.html` in this folder."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ class Section:
     id: str  # of its element and its template
     title: str
     data: Callable[[Report], Any]  # what the template gets as `data`; with nothing, the section is left out
+    leads: bool = False  # it answers the command that was run, so it opens the page; the others follow the plots
 
 
 SECTIONS: tuple[Section, ...] = (
     Section("terms", "Loss terms", term_rows),
-    Section("memory", "Memory at the peak", memory_section),
+    Section("memory", "Memory at the peak", memory_section, leads=True),
 )
 
 

@@ -14,6 +14,7 @@ from gradscope.render.memory.terminal import measured_changes
 
 MOST_LINES = 20
 MOST_MODULES = 12
+LEAST_SHARE = 0.002  # of the peak, for a line or a part of one to be shown
 LINES_OF_CONTEXT = 3
 WIDTH, HEIGHT = 900, 300
 LEFT, RIGHT, TOP, BOTTOM = 70, 890, 30, 270
@@ -34,11 +35,13 @@ def memory_section(report: Report) -> dict[str, object] | None:
         return None
     breakdown = Breakdown(report, record)
     profile = breakdown.profile
+    least = LEAST_SHARE * profile.peak
     return {
         "breakdown": breakdown,
         "chart": _chart(profile.levels) if profile.levels and profile.peak else None,
         "box": {"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM},
-        "lines": [(line, _excerpt(breakdown, line)) for line in breakdown.lines[:MOST_LINES]],
+        "lines": [(line, _excerpt(breakdown, line)) for line in breakdown.lines[:MOST_LINES] if line.size >= least],
+        "least": least,
         "modules": breakdown.modules[:MOST_MODULES],
         "savings": [(saving, measured_changes(profile, saving)) for saving in profile.savings],
         "kind_names": KIND_NAMES,
