@@ -11,17 +11,6 @@ from gradscope.record.model import Record
 from gradscope.record.places import Span
 from gradscope.remedies import Remedy
 
-CODES = (
-    "stale-graph", "double-backward", "modified-inplace", "illegal-inplace", "graph-cut", "unused-input",
-    "unused-parameter", "nonfinite", "backward-seed", "custom-function", "needs-detach", "checkpoint",
-    "graph-growth", "not-optimized", "grad-lifecycle", "grad-aliasing", "autograd-error",
-    "grad-clipping", "update-lost", "zero-gradient", "unsynced-gradients",
-    "loss-broadcast", "double-activation", "module-mode",
-    "missing-detach",
-    "out-of-memory",
-    "future-leak", "batch-mixing",
-)  # fmt: skip
-
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CheckStatus = Literal["passed", "failed", "inconclusive", "not applicable"]

@@ -48,7 +48,6 @@ def trace(
     Options go before the script. What follows the script is passed to it.
     """
     from gradscope.report.settings import checked_codes, settings_for
-    from gradscope.run.launcher import launch
     from gradscope.run.plan import Plan
     from gradscope.run.start import start
 
@@ -71,5 +70,7 @@ def trace(
         is_launcher=program.is_launcher,
     )
     if program.is_launcher:
+        from gradscope.run.launcher import launch
+
         launch(plan)
     start(plan, program.python_options)

@@ -10,8 +10,8 @@ from typing import Literal
 
 import msgspec
 
+from gradscope.codes import CODES
 from gradscope.errors import GradscopeError
-from gradscope.findings import CODES
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -9,7 +9,8 @@ import tokenize
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gradscope.findings import CODES, Finding, Report
+from gradscope.codes import CODES
+from gradscope.findings import Finding, Report
 from gradscope.record.model import Record
 from gradscope.report.settings import unknown_code
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ from gradscope.run.terminal import Terminal
 
 if TYPE_CHECKING:
     from gradscope.findings import Finding, Report
+
+_HEAD_START_SECONDS = 2.0  # for a rank that saw the cause, when this one got only the NaN of an all-reduce
 
 
 class DebuggerStops:
@@ -56,6 +59,8 @@ class DebuggerStops:
         if self.has_stopped or not alarms or not frames:
             return
         self.has_stopped = True
+        if alarms[0].is_inferred and report.records[0].process.rank is not None:
+            time.sleep(_HEAD_START_SECONDS)
         # An iteration's end is noticed within the next forward pass, while the loop still holds the last one's tensors.
         loops = [frame for frame in frames if frame.f_code in self._training_code]
         with self._turn("finding", wanted=True) as is_ours:

@@ -59,3 +59,12 @@ def test_ddp_names_the_unused_parameter(project):
 def test_ddp_names_the_checkpoint_that_marks_a_parameter_twice(project):
     call = "checkpoint(self.block, x, use_reentrant=True)"
     assert trace(project, call=call) == (1, [("checkpoint", f"x = {call}", "net.module.block")])
+
+
+def test_a_nan_is_explained_by_the_rank_that_produced_it(project):
+    init = "self.gain = float(dist.get_rank() == 0)"
+    project.write("train.py", SCRIPT.format(init=init, call="(self.block(x).square() * self.gain).sqrt()"))
+    assert project.trace("train.py").returncode == 0
+    finding = project.report()["findings"][0]
+    assert (finding["code"], finding["ranks"], finding["basis"]) == ("nonfinite", [1], "observed")
+    assert "`sqrt`" in finding["title"]

@@ -6,8 +6,8 @@ import pytest
 from msgspec import structs
 from programs import assert_explained, assert_quiet, run
 
+from gradscope.codes import CODES
 from gradscope.diagnose import diagnose, registry
-from gradscope.findings import CODES
 from gradscope.record.gaps import Gap
 from gradscope.record.keys import parameter_keys
 from gradscope.render.json_report import dismissed_data

@@ -8,7 +8,7 @@ import pytest
 from programs import assert_explained, assert_quiet, run
 
 from gradscope.capture.options import TraceOptions
-from gradscope.findings import CODES
+from gradscope.codes import CODES
 
 SAMPLES = sorted((Path(__file__).parents[2] / "sample_models").glob("*.py"))
 NEEDS_RANKS = "unsynced-gradients"  # tests/frameworks/test_replicas.py runs its sample and its page

@@ -21,6 +21,7 @@ SKIPS_THAT_NO_SCALE_EXPLAINS = 20
 MOST_HIGHLIGHTS = 5000
 _LOSS_SCALING = Excuse("dismissed", "a GradScaler finds its scale by overflowing, and skips those steps")
 _SPOILED_EARLIER = Excuse("dismissed", "it follows from a NaN in an iteration that --sample did not observe")
+_FROM_A_PEER = Excuse("dismissed", "another rank first produced it, and the all-reduce brought it here")
 _SKIPPED = Excuse("note", "no update applied it, and training went on with finite values")
 _NOT_USED = Excuse("note", "it happened once, and backward was not called on it")
 
@@ -51,6 +52,8 @@ def _detect(evidence: Evidence) -> Iterator[Suspicion[_Traced]]:
             continue
         origin = OriginSearch(evidence, fact, graph).find()
         excuses = _excuses(evidence, fact)
+        if not _shows_origin(fact) and _began_in_a_peer(evidence, fact):
+            excuses.append(_FROM_A_PEER)
         yield Suspicion(
             _Traced(fact, graph, origin),
             origin.span or evidence.span(origin.stack) or evidence.span(fact.backward.stack),
@@ -62,6 +65,18 @@ def _detect(evidence: Evidence) -> Iterator[Suspicion[_Traced]]:
         )
         if _LOSS_SCALING not in excuses:
             return
+
+
+def _shows_origin(fact: Nonfinite) -> bool:
+    """Whether this process's own loss or one of its own nodes was not finite, and not only its final gradients."""
+    return fact.phase == "forward" or fact.node is not None
+
+
+def _began_in_a_peer(evidence: Evidence, fact: Nonfinite) -> bool:
+    if evidence.record.process.rank is None:
+        return False
+    others = (other for peer in evidence.peers for other in peer.record.nonfinite if other.backpropagated)
+    return any(_shows_origin(other) and other.backward.iteration == fact.backward.iteration for other in others)
 
 
 def _excuses(evidence: Evidence, fact: Nonfinite) -> list[Excuse]:
