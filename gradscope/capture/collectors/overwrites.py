@@ -13,6 +13,7 @@ from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.tensors.writes import LoggedWrite, Writes
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.internals import AutogradNode
+from gradscope.capture.torchapi.regions import are_apart, region_of
 from gradscope.record.facts import HiddenWrite, Overwrite, TensorFacts
 from gradscope.torch_errors import FailureKind, classify, detail
 
@@ -59,8 +60,15 @@ class Overwrites(Collector):
             if stamp is None or stamp.order >= latest or (call.running is not None and node not in call.running):
                 continue
             for slot, tensor in internals.saved_tensors(node, self._context.saved_hooks_used):
-                if writes := [write for write in self._writes.since(tensor, stamp.order) if write.unversioned]:
-                    self._note_hidden(call, index, slot, tensor, writes[0])
+                if write := self._first_hidden_write(tensor, stamp.order):
+                    self._note_hidden(call, index, slot, tensor, write)
+
+    def _first_hidden_write(self, tensor: Tensor, since: int) -> LoggedWrite | None:
+        writes = [write for write in self._writes.since(tensor, since) if write.unversioned]
+        if not writes:
+            return None
+        saved = region_of(tensor)
+        return next((write for write in writes if not are_apart(write.region, saved)), None)
 
     def _note_hidden(self, call: BackwardCall, node: int, slot: str, tensor: Tensor, write: LoggedWrite) -> None:
         line = write.site.id

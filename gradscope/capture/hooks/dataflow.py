@@ -71,9 +71,11 @@ class Dataflow:
         self._constants = constants
         self._collectors = collectors
 
-    def wrote(self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool = False, made: int = 0) -> None:
-        """Follow an operation that wrote in place. `made` is when the `grad_fn` that it replaced was made."""
-        weights = self._writes.by_operation(op, site, targets, unversioned, made)
+    def wrote(
+        self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool = False, made: int = 0, index: Any = ...
+    ) -> None:
+        """Follow a write in place to `target[index]`. `made` is when the `grad_fn` that it replaced was made."""
+        weights = self._writes.by_operation(op, site, targets, unversioned, made, index)
         if weights:
             for leaf in weights:
                 self._gradients.note_update(leaf, site)

@@ -204,7 +204,8 @@ class Observer(TorchFunctionMode):
         if versions:
             targets = [tensor for tensor, old in zip(tensors, versions, strict=True) if version_of(tensor) != old]
         if targets:
-            self._dataflow.wrote(operation.name, site, targets, made=replaced.order if replaced else 0)
+            index = args[1] if operation.name == "__setitem__" else ...
+            self._dataflow.wrote(operation.name, site, targets, made=replaced.order if replaced else 0, index=index)
         if made_nodes:
             if len(outputs) == 1 and outputs[0].requires_grad:
                 self._dataflow.differentiable(operation, site, tensors, outputs[0], replaced)

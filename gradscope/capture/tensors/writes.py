@@ -15,6 +15,7 @@ from gradscope.capture.leaves.state import Leaf
 from gradscope.capture.leaves.values import Values
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi.internals import storage_of, version_of
+from gradscope.capture.torchapi.regions import Region, region_of
 from gradscope.record.facts import Write
 
 WRITES_PER_STORAGE = 6
@@ -31,6 +32,7 @@ class LoggedWrite(NamedTuple):
     optimizer: int | None
     unversioned: bool
     made: int = 0  # when the target's `grad_fn` was made, if the write replaced it
+    region: Region | None = None  # of an unversioned write, which harms only the elements that it covers
 
     def facts(self) -> Write:
         return Write(self.op, self.site.id, self.iteration, self.optimizer, self.unversioned)
@@ -67,17 +69,21 @@ class Writes:
         self._steps: dict[int, deque[LoggedStep]] = {}
         self.last_unversioned = 0
 
-    def by_operation(self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool, made: int) -> list[Leaf]:
+    def by_operation(
+        self, op: str, site: CallSite, targets: list[Tensor], unversioned: bool, made: int, index: Any
+    ) -> list[Leaf]:
         """Log an operation's writes, and give the weights that it wrote to outside any optimizer's step."""
         clock, optimizer = self._clock, self._thread.stepping
         weights = []
         for target in targets:
             value = self._values.get(target)
             hidden = unversioned or (value is not None and value.unversioned)
-            write = clock.order, version_of(target), op, site, clock.iteration, optimizer, hidden, made
-            self._unfiled.append((storage_of(target), write))
+            region = None
             if hidden:
                 self.last_unversioned = clock.order
+                region = region_of(target, index)
+            write = clock.order, version_of(target), op, site, clock.iteration, optimizer, hidden, made, region
+            self._unfiled.append((storage_of(target), write))
             if value is not None and optimizer is None and (leaf := value.leaf or value.weight_of):
                 weights.append(leaf)
         if len(self._unfiled) > MOST_UNFILED:
