@@ -104,12 +104,20 @@ def check_of(name: str, evidence: Evidence) -> Check:
     if not evidence.record.calls:
         return Check(name, "inconclusive", "the program made no backward call")
     check = summarize(evidence)
-    reasons = [found.reason for found in experiments_of(evidence).obstacles if found.experiment == experiment]
+    reasons = _obstacles(evidence, experiment)
     if check.status == "failed" or not reasons:
         return check
     if check.status != "not applicable":
         reasons.append(f"where it could run: {check.detail}")
     return Check(name, "inconclusive", "\n".join(reasons))
+
+
+def _obstacles(evidence: Evidence, experiment: ExperimentName | None) -> list[str]:
+    """A loss whose terms could be measured at another time has none."""
+    experiments = experiments_of(evidence)
+    measured = {test.backward for test in experiments.terms}
+    standing = [found for found in experiments.obstacles if found.backward not in measured]
+    return list(dict.fromkeys(found.reason for found in standing if found.experiment == experiment))
 
 
 def gravest(checks: Sequence[Check]) -> Check:

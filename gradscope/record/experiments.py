@@ -18,6 +18,7 @@ class Obstacle(Struct, frozen=True):
 
     experiment: ExperimentName
     reason: str
+    backward: StackId | None = None  # the call that it was tried at
 
 
 class GradientTest(Struct, omit_defaults=True):
@@ -127,3 +128,4 @@ class Experiments(Struct, omit_defaults=True):
     terms: list[TermTest] = []
     obstacles: list[Obstacle] = []
     losses_with_targets: int = 0  # that were examined
+    reconstructions: int = 0  # those of them whose target is a floating-point input

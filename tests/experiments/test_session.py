@@ -44,6 +44,20 @@ def test_terms_are_not_measured_through_a_reentrant_checkpoint():
     assert_row(checked(body), "loss terms", "inconclusive", "use_reentrant")
 
 
+def test_terms_are_measured_once_a_function_has_been_tested():
+    body = """
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, h: 2 * h)
+            backward = staticmethod(lambda ctx, grad: 2 * grad)
+        model = mlp()
+        for _ in range(3):
+            output = Double.apply(model(x))
+            fit, size = F.mse_loss(output, y), output.abs().mean()
+            (fit + size).backward()
+    """
+    assert_row(checked(body), "loss terms", "passed", "cosine of `fit` and `size`")
+
+
 def test_a_detach_on_a_residual_path_is_listed():
     body = """
         stem, block, head = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
@@ -115,3 +129,13 @@ def test_nothing_passes_without_a_backward_call():
 
 def test_a_trace_does_no_experiments():
     assert run("F.mse_loss(mlp()(x), y).backward()").report.checks == ()
+
+
+def test_the_experiments_run_under_ddp(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        result = checked("F.mse_loss(nn.parallel.DistributedDataParallel(mlp())(x), y).backward()")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_row(result, "sample mixing", "passed")

@@ -23,6 +23,8 @@ from gradscope.cli import app
         ("trace --ignore stale-grap train.py", "Did you mean stale-graph?"),
         ("trace --max-iterations 0 train.py", "--max-iterations"),
         ("trace typo/train.py", "no setting 'ignores'. Did you mean ignore?"),
+        ("check absent.py", "absent.py: no such file"),
+        ("check --out theirs train.py", "report.json was not written by gradscope"),
         ("report", "gradscope-out does not exist"),
         ("why weight theirs", "theirs holds no record"),
         ("graph --iteration 1 --compare 1 2", "leave out --iteration"),

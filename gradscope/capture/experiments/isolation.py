@@ -101,7 +101,7 @@ def isolated(generators: Sequence[RandomSource], device_types: Iterable[str]) ->
         for device in device_types:
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
-        if internals.distributed_rank() is not None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
             # The other ranks may not be doing the same experiment, so a collective could wait for ever.
             stack.enter_context(internals.before_collectives(_refuse_collective))
         yield

@@ -37,6 +37,7 @@ from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.arguments import tensors_in
 from gradscope.process.tracebacks import print_if_debugging
 from gradscope.record.experiments import ExperimentName, Experiments, Obstacle, SampleTest
+from gradscope.record.places import StackId
 from gradscope.source.files import Source
 from gradscope.source.terms import split_loss
 
@@ -90,7 +91,7 @@ class Session(OperationCollector):
         self._calls[call.site] += 1
         if self._calls[call.site] not in ROUNDS or not call.roots:
             return
-        with self._attempt("terms"):
+        with self._attempt("terms", backward=call.site.id):
             terms = split_loss(call.graph(), self._sites.stacks, Source(call.site.sources))
             terms = [term for term in terms if term.nodes]
             if len(terms) > 1:
@@ -132,7 +133,9 @@ class Session(OperationCollector):
         with self._attempt("causality"):
             found = alignments(scoring, inputs)
             time_axes = {alignment.input.value: alignment.time_axis for alignment in found if alignment.shift}
-            if not any(test.leak and test.shift for test in results.causality if test.loss == scoring.stack):
+            if found and not (found[0].shift or any(alignment.input.is_tokens for alignment in found)):
+                results.reconstructions += 1  # a signal may be encoded causally or not, so no result would be a fault
+            elif not any(test.leak and test.shift for test in results.causality if test.loss == scoring.stack):
                 for alignment in found[:MOST_INPUTS]:
                     results.causality.append(measure_causality(replay, scoring, alignment, iteration))
             if not inputs:
@@ -158,7 +161,7 @@ class Session(OperationCollector):
         return [*default_generators(self._device_types), *self._private_generators.values()]
 
     @contextmanager
-    def _attempt(self, *experiments: ExperimentName) -> Iterator[None]:
+    def _attempt(self, *experiments: ExperimentName, backward: StackId | None = None) -> Iterator[None]:
         try:
             with isolated(self._generators(), self._device_types):
                 yield
@@ -167,6 +170,6 @@ class Session(OperationCollector):
             if not isinstance(error, Inconclusive):
                 print_if_debugging(error)
                 reason = f"the experiment failed inside gradscope ({reason})"
-            for obstacle in (Obstacle(name, reason) for name in experiments):
+            for obstacle in (Obstacle(name, reason, backward) for name in experiments):
                 if obstacle not in self._results.obstacles:
                     self._results.obstacles.append(obstacle)

@@ -139,7 +139,7 @@ def summarize(evidence: Evidence) -> Check:
         if test.shift or (test.reads_past and not test.reads_own):  # the model may shift its input by itself
             detail = f"no scored prediction depends on later inputs, in sequences of {test.length:,}"
             return Check(TOPIC, "passed", detail)
-    if experiments.causality:
+    if experiments.causality or experiments.reconstructions:
         return Check(TOPIC, "not applicable", "the model reconstructs its input, and does not predict the next step")
     if experiments.losses_with_targets:
         return Check(TOPIC, "not applicable", "the targets are not the inputs shifted by one position")
