@@ -1,4 +1,4 @@
-"""Finds uses of a module in branches that a longer run could still take. This is inferred from the source."""
+"""Finds uses of a module in branches that a longer run or another setting could take, from the source."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from gradscope.diagnose.evidence import Evidence, attribute_of
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span
-from gradscope.source.files import FUNCTIONS, Source, called_name, span_of, variables_in
+from gradscope.source.files import FUNCTIONS, Source, called_name, is_dotted, span_of, variables_in
 
 _STRUCTURAL_CALLS = ("isinstance", "hasattr", "getattr", "callable")
 
 
 def unreached_use(evidence: Evidence, owner: str, parameter: ParameterId) -> Span | None:
-    """A line that uses the module or parameter called `owner`, under a condition that depends on data or on time."""
+    """A line that uses the module or parameter called `owner`, under a condition that is not fixed in the code."""
     source, creation = evidence.source, evidence.creation_of(parameter, owner)
     if creation is None:
         return None
@@ -28,7 +28,9 @@ def unreached_use(evidence: Evidence, owner: str, parameter: ParameterId) -> Spa
         function = getattr(source.enclosing(node, *FUNCTIONS), "name", "<module>")
         if called_name(node) != name or function == "__init__" or (creation.file, function) not in ran:
             continue
-        if _is_computed_with(source, node) and any(_can_change(source, test, scope) for test in _tests(source, node)):
+        if not _is_computed_with(source, node):
+            continue
+        if any(_can_change(source, test, scope) or _is_option(test, scope) for test in _tests(source, node)):
             return span_of(node, creation)
     return None
 
@@ -59,6 +61,20 @@ def _can_change(source: Source, test: ast.expr, scope: ast.AST) -> bool:
         names = variables_in(node)
         if inspects or any(_is_reassigned(source, name, test, scope) for name in names):
             return True
+    return False
+
+
+def _is_option(test: ast.expr, scope: ast.AST) -> bool:
+    """Whether a condition is a flag that the constructor takes, as `self.use_norm` after `self.use_norm = use_norm`."""
+    if isinstance(test, ast.UnaryOp):
+        test = test.operand
+    for function in ast.walk(scope):
+        if not isinstance(function, ast.FunctionDef) or function.name != "__init__":
+            continue
+        options = {argument.arg for argument in [*function.args.args[1:], *function.args.kwonlyargs]}
+        for statement in function.body:
+            if isinstance(statement, ast.Assign) and ast.unparse(test) in map(ast.unparse, statement.targets):
+                return is_dotted(statement.value) and ast.unparse(statement.value).partition(".")[0] in options
     return False
 
 

@@ -456,3 +456,23 @@ def test_growth_tells_activations_from_spent_nodes():
     assert "no saved tensors" in run(loop.format("loss")).alarms[0].notes[0]
     assert run(loop.format("loss")).alarms[0].iteration == 1
     assert "of saved tensors" in run(loop.format("model(x)")).alarms[0].notes[0]
+
+
+@pytest.mark.parametrize(("flag", "severity"), [("normalise", "note"), ("False", "warning")])
+def test_a_layer_that_an_option_switches_off_is_a_note(flag, severity):
+    result = run(f"""
+        class Block(nn.Module):
+            def __init__(self, normalise):
+                super().__init__()
+                self.normalise = {flag}
+                self.norm, self.body = nn.LayerNorm(4), mlp()
+            def forward(self, values):
+                if self.normalise:
+                    values = self.norm(values)
+                return self.body(values)
+        block = Block(normalise=False)
+        opt = sgd(block)
+        for _ in range(4):
+            opt.zero_grad(); block(x).sum().backward(); opt.step()
+    """)
+    assert [(finding.code, finding.severity) for finding in result.report.findings] == [("unused-parameter", severity)]
