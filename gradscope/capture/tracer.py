@@ -212,9 +212,7 @@ class Tracer:
             context, clock, sites, stamps, values, naming, walker, cuts, gradients,
             collectors, loop, mode_stack, stamper,
         )  # fmt: skip
-        optimizers = Optimizers(
-            context, clock, sites, variables, leaves, naming, writes, gradients, collectors, loop, mode_stack
-        )
+        optimizers = Optimizers(context, clock, sites, leaves, naming, writes, gradients, collectors, loop, mode_stack)
         self._hooks: list[Hook] = [
             stamper,
             ParameterHooks(context, clock, sites, values, cuts),

@@ -1,10 +1,15 @@
-"""Measures the gradient at every node, in a line's first backward calls and then as their number doubles."""
+"""Measures the gradient at every node, in a line's first backward calls and then as their number doubles.
+
+Measuring costs several steps of a graph with many small nodes. There most doublings are left out while the gradients
+keep their size.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -25,6 +30,9 @@ from gradscope.record.model import Record
 
 MOST_NODES = 20_000
 MOST_LINES = 16
+FEW_NODES = 200
+LONGEST_WAIT = 8  # as a factor of the number of calls
+CHANGE_FACTOR = 10  # in the norm of any one gradient
 LATEST_FLOWS = 3  # of each line, besides its first
 _CHANNELS_FIRST = ("Convolution", "BatchNorm", "GroupNorm")
 
@@ -53,6 +61,12 @@ class _Pending:
         return [self.add(measures.size_of(gradient)) for gradient in gradients if gradient is not None]
 
 
+class _Measured(NamedTuple):
+    count: int  # of its line's calls
+    form: int
+    norms: dict[int, float]  # by leaf
+
+
 class GradientFlow(Collector):
     def __init__(self, context: Context, summaries: CallSummaries, archive: Archive) -> None:
         self._context = context
@@ -61,9 +75,11 @@ class GradientFlow(Collector):
         self._graphs: dict[int, int] = {}  # calls over the same operations and leaves share a graph
         self._pending: dict[BackwardCall, _Pending] = {}
         self._flows: dict[int, list[Flow]] = {}  # by line
+        self._latest: dict[int, _Measured] = {}  # by line
 
     def before_backward(self, call: BackwardCall) -> None:
-        if call.nested or self._summaries.count_of(call).bit_count() != 1 or internals.is_transformed():
+        count = self._summaries.count_of(call)
+        if call.nested or count.bit_count() != 1 or internals.is_transformed() or self._can_wait(call, count):
             return
         is_new_line = call.site.id not in self._flows
         if len(call.nodes) > MOST_NODES or (is_new_line and len(self._flows) >= MOST_LINES):
@@ -80,6 +96,7 @@ class GradientFlow(Collector):
     def after_backward(self, call: BackwardCall) -> None:
         if pending := self._pending.get(call):
             readback.read_later(pending.numbers, partial(self._receive, pending))
+            self._latest[call.site.id] = _Measured(self._summaries.count_of(call), call.form, _latest_norms(call))
 
     def iterations_merged(self) -> None:
         for flows in self._flows.values():
@@ -89,6 +106,15 @@ class GradientFlow(Collector):
     def snapshot(self, record: Record) -> None:
         flows = [flow for flows in self._flows.values() for flow in flows]
         record.flows = sorted(flows, key=lambda flow: flow.backward.iteration)
+
+    def _can_wait(self, call: BackwardCall, count: int) -> bool:
+        latest = self._latest.get(call.site.id)
+        if latest is None or len(call.nodes) <= FEW_NODES or count >= LONGEST_WAIT * latest.count:
+            return False
+        norms = _latest_norms(call)
+        if call.form != latest.form or norms.keys() != latest.norms.keys():
+            return False
+        return all(old / CHANGE_FACTOR <= norms[leaf] <= old * CHANGE_FACTOR for leaf, old in latest.norms.items())
 
     def _graph_of(self, call: BackwardCall) -> int:
         indices = {node: index for index, node in enumerate(call.nodes)}
@@ -109,6 +135,10 @@ class GradientFlow(Collector):
         flows = self._flows[pending.backward.stack]
         flows.append(_flow_of(pending, values))
         del flows[1:-LATEST_FLOWS]
+
+
+def _latest_norms(call: BackwardCall) -> dict[int, float]:
+    return {leaf.id: leaf.facts.last_norm or 0.0 for leaf, _ in call.reached}
 
 
 def _measure(

@@ -47,7 +47,7 @@ def _rise(window: deque[float], value: float) -> tuple[float, float] | None:
     if not 0 < value < math.inf:
         return None
     rise = None
-    if len(window) >= FEWEST_CALLS and value > ABOVE_HIGHEST * max(window):
+    if len(window) >= FEWEST_CALLS and value > ABOVE_HIGHEST * window[-1] and value > ABOVE_HIGHEST * max(window):
         usual = statistics.median(window)
         if value > ABOVE_MEDIAN * usual:
             rise = usual, value

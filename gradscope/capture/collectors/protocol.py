@@ -17,7 +17,7 @@ from gradscope.record import training
 from gradscope.record.model import Record
 
 
-@dataclass
+@dataclass(slots=True)
 class OptimizerStep:
     """One call of `optimizer.step()`. It holds tensors, so a collector must not keep it."""
 
@@ -28,6 +28,7 @@ class OptimizerStep:
     members: list[Leaf]
     parameters: list[Tensor]  # the members' tensors
     with_gradient: list[Leaf]
+    rates: dict[int, float]  # by group, as the step began
 
 
 class Collector:

@@ -6,6 +6,7 @@ import math
 from numbers import Real
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gradscope.capture.collectors.protocol import Collector, OptimizerStep
 from gradscope.capture.core.clock import Clock
@@ -27,7 +28,7 @@ class LearningRates(Collector):
         number, start = step.facts.steps + 1, 0
         for index, group in enumerate(step.optimizer.param_groups):
             end = start + len(group["params"])
-            rate = rate_in(group)
+            rate = step.rates.get(index)
             if rate is not None:
                 key, point = (step.id, index), RatePoint(number, self._clock.iteration, rate)
                 if key not in self._groups:
@@ -59,11 +60,22 @@ class LearningRates(Collector):
                 self._spacing[key] = point.step // len(facts.points)
 
 
+def rates_of(optimizer: Optimizer) -> dict[int, float]:
+    """The learning rates that can be read, by group."""
+    rates = {}
+    for index, group in enumerate(optimizer.param_groups):
+        if (rate := rate_in(group)) is not None:
+            rates[index] = rate
+    return rates
+
+
 def rate_in(group: dict[str, object], key: str = "lr") -> float | None:
     """A group's learning rate; None if it has none, or if reading it would wait for a device."""
     rate = group.get(key)
+    if type(rate) is float:
+        return rate if math.isfinite(rate) else None
     if isinstance(rate, Tensor) and rate.is_cpu and rate.numel() == 1:
         rate = readback.read([rate.reshape(())])[0]
-    if type(rate) is float or isinstance(rate, Real):
+    if isinstance(rate, Real):
         return float(rate) if math.isfinite(rate) else None
     return None

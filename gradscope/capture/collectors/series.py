@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from gradscope.capture.collectors.growth import Growth, Saving
 from gradscope.capture.collectors.protocol import Collector, OptimizerStep
 from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.leaves.state import Leaf
-from gradscope.record.flow import NormSample, rounded
+from gradscope.record.flow import Norm, NormSample, rounded
 from gradscope.record.model import Record
 from gradscope.record.training import Sample
 
@@ -19,6 +20,7 @@ MOST_SAMPLES = 400
 MOST_GROUPS = 12
 MOST_NORM_SAMPLES = 64
 MOST_LOSSES = 8  # of one iteration
+Key = TypeVar("Key")
 
 
 class Series(Collector):
@@ -48,7 +50,9 @@ class Series(Collector):
 
     def after_backward(self, call: BackwardCall) -> None:
         scale = call.loss_scale()
-        self._norms.update({leaf: norm / scale for leaf, _, norm in call.gradient_norms() if leaf is not None})
+        for leaf, _, norm in call.gradient_norms():
+            if leaf is not None:
+                self._norms[leaf] = norm / scale
 
     def after_step(self, step: OptimizerStep) -> None:
         self._steps = max(self._steps, step.facts.steps)
@@ -72,32 +76,36 @@ class Series(Collector):
     def snapshot(self, record: Record) -> None:
         if not record.iterations:
             return
-        record.samples = list(map(self._with_late_sizes, self._samples))
-        record.norm_samples = self._norm_samples.copy()
+        record.samples = list(map(self._finished, self._samples))
+        record.norm_samples = list(map(_rounded_norms, self._norm_samples))
         if self._norms:
-            record.norm_samples.append(self._norm_sample(record.iterations))
+            record.norm_samples.append(_rounded_norms(self._norm_sample(record.iterations)))
         if self._samples and self._samples[-1].iteration == record.iterations:
             return
         if self._norms or self._loss is not None or not self._samples:
-            record.samples.append(self._sample(record.iterations, *self._growth.live()))
+            latest = self._sample(record.iterations, *self._growth.live())
+            record.samples.append(self._finished(latest))
 
-    def _with_late_sizes(self, sample: Sample) -> Sample:
+    def _finished(self, sample: Sample) -> Sample:
         """A leak's graphs are first measured when it is suspected, several iterations after it began."""
-        return replace(sample, held_bytes=sample.held_bytes + _saved_bytes(self._unmeasured[sample.iteration]))
+        held_bytes = sample.held_bytes + _saved_bytes(self._unmeasured[sample.iteration])
+        return replace(sample, held_bytes=held_bytes, gradient_norms=_rounded(sample.gradient_norms))
 
     def _sample(self, iteration: int, live_nodes: int, saving: Saving) -> Sample:
-        held_bytes = _saved_bytes(saving)
-        self._unmeasured[iteration] = {site: count for site, count in saving.items() if not site.bytes_per_node}
+        held_bytes, self._unmeasured[iteration] = 0, saving
+        if saving:
+            held_bytes = _saved_bytes(saving)
+            self._unmeasured[iteration] = {site: count for site, count in saving.items() if not site.bytes_per_node}
         leaves, values = list(self._norms), list(self._norms.values())
         if leaves != self._grouped or iteration.bit_count() == 1:  # a leaf may be renamed
             self._regroup(leaves)
         norms: dict[str, float | None] = {}
         for group, indices in self._indices.items():
-            norms[group] = rounded(math.hypot(*map(values.__getitem__, indices)))
+            norms[group] = math.hypot(*map(values.__getitem__, indices))
         return Sample(iteration, live_nodes, held_bytes, self._loss, norms, self._losses.copy(), self._steps)
 
     def _norm_sample(self, iteration: int) -> NormSample:
-        return NormSample(iteration, {leaf.id: rounded(norm) for leaf, norm in self._norms.items()})
+        return NormSample(iteration, {leaf.id: norm for leaf, norm in self._norms.items()})
 
     def _regroup(self, leaves: list[Leaf]) -> None:
         self._grouped, self._indices = leaves, {}
@@ -114,6 +122,15 @@ class Series(Collector):
             known = set(self._groups.values())
             self._groups[name] = group if group in known or len(known) < MOST_GROUPS else "others"
         return self._groups[name]
+
+
+def _rounded(norms: dict[Key, Norm]) -> dict[Key, Norm]:
+    """Rounding is slow, and so waits until the record is taken."""
+    return {key: None if norm is None else rounded(norm) for key, norm in norms.items()}
+
+
+def _rounded_norms(sample: NormSample) -> NormSample:
+    return NormSample(sample.iteration, _rounded(sample.norms))
 
 
 def _saved_bytes(saving: Saving) -> int:

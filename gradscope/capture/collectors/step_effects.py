@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from gradscope.capture.collectors.movement import Movement
 from gradscope.capture.collectors.protocol import Collector, OptimizerStep
-from gradscope.capture.collectors.rates import rate_in
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.leaves.state import Leaf
@@ -39,8 +38,7 @@ class StepEffects(Collector):
 
     def step_begins(self, step: OptimizerStep) -> None:
         number = step.facts.steps + 1
-        groups = enumerate(step.optimizer.param_groups)
-        rates = {index: rate for index, group in groups if (rate := rate_in(group)) is not None}
+        rates = step.rates
         self._running.pop(step.id, None)
         if number.bit_count() != 1 and not self._is_due_for_rates(step.id, rates):
             return

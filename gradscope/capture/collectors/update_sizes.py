@@ -72,10 +72,11 @@ class UpdateSizeMeter(Collector):
                 self._before[leaf] = _Before(sample, leaf.updated)
 
     def _compare(self, iteration: int) -> None:
-        written = [leaf for leaf, before in list(self._before.items()) if leaf.updated != before.updated]
         factors, tensors = {}, []
-        for leaf in written:
-            before, tensor = self._before.pop(leaf).sample, leaf.value.tensor()
+        for leaf, (before, updated) in list(self._before.items()):
+            if leaf.updated == updated or self._before.pop(leaf, None) is None:  # another thread may have taken it
+                continue
+            tensor = leaf.value.tensor()
             after = None if tensor is None else measures.sample_of(tensor)
             if (
                 tensor is not None

@@ -24,7 +24,7 @@ from gradscope.capture.torchapi.internals import PARENT_KEY, STAMP_KEY, Accumula
 from gradscope.capture.torchapi.walk import MOST_NODES, leading_to, walk
 from gradscope.record.graph import Backward, Graph
 
-_site_of = attrgetter("site")
+_site_of, _is_in_scaler, _name_of = attrgetter("site"), attrgetter("site.in_scaler"), attrgetter("__name__")
 _NODES_OF_SCALING = 4  # from the root
 
 
@@ -48,11 +48,16 @@ class BackwardCall:
         self.inputs = inputs
         self.seeds: Any = None  # the `gradient` or `grad_outputs` argument
         self.nested = internals.running_node() is not None  # within another call, as in a reentrant checkpoint
-        self.is_on_cpu = all(output.is_cpu for output in outputs if isinstance(output, Tensor))
-        self.roots = [node for output in outputs if (node := _node_of(output)) is not None]
+        self.is_on_cpu = True
+        self.roots: list[AutogradNode] = []
+        for output in outputs:
+            if isinstance(output, Tensor) and not output.is_cpu:
+                self.is_on_cpu = False
+            if (node := _node_of(output)) is not None:
+                self.roots.append(node)
         self.nodes = walk(self.roots)
         self.kinds = list(map(type, self.nodes))
-        self.compiled = any(kind.__name__ == internals.COMPILED_NODE for kind in set(self.kinds))
+        self.compiled = internals.COMPILED_NODE in map(_name_of, set(self.kinds))
         self.running = self._running_nodes()  # None when all of them run
         self.stamps: list[Stamp] = []  # of the nodes that will run
         self.reached: list[tuple[Leaf, Tensor]] = []  # the leaves of the graph
@@ -88,18 +93,15 @@ class BackwardCall:
     def losses(self) -> list[complex]:
         """The sum of each output that can be read. All collectors share one read."""
         if self._losses is None:
-            self._losses = []
+            self._losses = []  # if the read fails, it is not tried again
             if not internals.is_transformed():
-                totals = readback.sums_on_device(self.outputs)
-                numbers = readback.read(totals + self._scale_factor())
-                self._losses, scales = numbers[: len(totals)], numbers[len(totals) :]
-                if scales and 0 < scales[0] < math.inf:
-                    self._loss_scale = scales[0]
+                self._read_losses()
         return self._losses
 
     def loss_scale(self) -> float:
         """The factor by which a GradScaler multiplied the loss, or 1. `losses` and `gradient_norms` include it."""
-        self.losses()
+        if self._losses is None:
+            self.losses()
         return self._loss_scale
 
     def gradient_norms(self) -> list[tuple[Leaf | None, Tensor, float]]:
@@ -111,7 +113,7 @@ class BackwardCall:
 
     def is_scaled(self) -> bool:
         """Whether a GradScaler multiplied the loss."""
-        return any("scaler" in stamp.site.stack.within for stamp in self.stamps[:_NODES_OF_SCALING])
+        return any(map(_is_in_scaler, self.stamps[:_NODES_OF_SCALING]))
 
     def note_ran(self, after: int | None = None) -> None:
         """Count the visit to each node. The newest run first, so a failed call has run those made `after` the fault."""
@@ -140,13 +142,22 @@ class BackwardCall:
                 self.receivers.append((leaf, tensor))
         return dead
 
+    def _read_losses(self) -> None:
+        factor = self._scale_factor() if self.is_scaled() else []
+        if not factor and (loss := readback.single_loss_on_cpu(self.outputs)) is not None:
+            self._losses = [loss]
+            return
+        totals = readback.sums_on_device(self.outputs)
+        numbers = readback.read(totals + factor)
+        self._losses, scales = numbers[: len(totals)], numbers[len(totals) :]
+        if scales and 0 < scales[0] < math.inf:
+            self._loss_scale = scales[0]
+
     def _scale_factor(self) -> list[Tensor]:
         """The scale that a GradScaler's multiplication has saved, if there is one."""
-        if not self.is_scaled():
-            return []
         for node in self.nodes[:_NODES_OF_SCALING]:
             stamp = stamp_of(node)
-            if stamp and "scaler" in stamp.site.stack.within:
+            if stamp and stamp.site.in_scaler:
                 for slot, tensor in self._snapshots.saved_tensors(node):
                     if slot == "other":
                         return readback.sums_on_device([tensor])

@@ -36,7 +36,8 @@ class ModeStack:
         patches.on_undo(lambda: self._stay_for_threads(check))
         patches.wrap(torch.overrides, "has_torch_function", self._override_check, "inference fast paths are off")
         check = torch.overrides.has_torch_function
-        patches.wrap(torch.nn.functional, DETOUR, self._handover, "tracing is slower")
+        for module in (torch.nn.functional, sys.modules[torch.Tensor.backward.__module__]):
+            patches.wrap(module, DETOUR, self._handover, "tracing is slower")
         patches.wrap(type(Variable), "__call__", self._variable_maker, "a cut by Variable() is not seen")
         patches.wrap(threading.Thread, internals.THREAD_START, self._thread_starter, "threads are only partly seen")
         self._add()
@@ -105,7 +106,7 @@ class ModeStack:
         return True
 
     def _handover(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """Give `torch.nn.functional` a short way to the observer: torch's own costs more than the observer does."""
+        """Give torch's Python functions a short way to the observer: torch's own costs more than the observer does."""
         observe, observer, is_alone = self._observer.__torch_function__, self._observer, self._is_alone
 
         @functools.wraps(original)

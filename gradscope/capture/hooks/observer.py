@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import BatchNorm2d, Parameter
 from torch.overrides import TorchFunctionMode
 
@@ -21,16 +21,16 @@ from gradscope.capture.hooks.accessors import Accessors
 from gradscope.capture.hooks.dataflow import Dataflow
 from gradscope.capture.hooks.operations import Operation, classify
 from gradscope.capture.loop import Loop
+from gradscope.capture.stacks.calltree import Call
 from gradscope.capture.stacks.relays import plain_relay, running_debugger
 from gradscope.capture.stacks.sites import CallSite, CallSites
-from gradscope.capture.torchapi.arguments import tensors_in
+from gradscope.capture.torchapi.arguments import PLAIN, tensors_in
 from gradscope.capture.torchapi.guard import suspension
 from gradscope.capture.torchapi.internals import grad_fn_of, is_jit_tracing, no_subclass_dispatch, version_of
 from gradscope.process.tracebacks import hide_own_frames
 
 MOST_FUNCTIONS = 10_000
 _NO_KEYWORDS: dict[str, Any] = {}
-_NUMBERS = (int, float)
 _BATCH_NORM = BatchNorm2d.forward.__code__  # shared by every dimension
 Before = tuple[list[Tensor], list[int], Stamp | None]
 """What a call will destroy: its targets, the versions of its arguments, and the old stamp of its target."""
@@ -52,6 +52,7 @@ class Observer(TorchFunctionMode):
         self._thread = context.thread
         self._clock = clock
         self._locate = sites.locate
+        self._calls = sites.calls
         self._failures = failures
         self._loop = loop
         self._dataflow = dataflow
@@ -67,102 +68,150 @@ class Observer(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
         caller: FrameType | None = None,
     ) -> Any:
+        """The short path: a line repeats an operation that writes nothing, on plain tensors. Else `_observe`."""
         if kwargs is None:
             kwargs = _NO_KEYWORDS
-        if is_compiling():
+        if is_dynamo_compiling():
             return func(*args, **kwargs)
         try:
             try:
                 operation = self._operations[func]
             except (KeyError, TypeError):
                 operation = self._learn(func)
-            ordinary = operation.ordinary
-            if (not ordinary and operation.inert) or not self._context.active or suspension.depth or is_jit_tracing():
+            if operation.inert or not self._context.active:
                 return func(*args, **kwargs)
             if caller is None:
-                try:  # noqa: SIM105 - `suppress` is slow
+                try:
                     caller = _getframe(1)
                 except ValueError:  # a thread with no Python frame
-                    pass
-            if not ordinary:
-                if operation.special:
-                    return self._accessors.call(operation.name, func, args, kwargs, caller)
-                if operation.writes and caller is not None and caller.f_code is _BATCH_NORM:
-                    return func(*args, **kwargs)  # its only visible write is to its counter, which no node saves
+                    return self._observe(operation, func, types, args, kwargs, None)
+            loop = self._loop
+            if not operation.ordinary or loop.last_update_site is not None or loop.unannounced:
+                return self._observe(operation, func, types, args, kwargs, caller)
 
-            # The short path: an operation that writes nothing, on numbers and on tensors that tell nothing new.
-            clock, thread, loop = self._clock, self._thread, self._loop
+            call: Any = caller.f_trace  # as in `CallSites.locate`
+            if type(call) is not Call or call.root is not self._calls.root:
+                try:
+                    call = self._calls.enter(caller)
+                except Exception as error:
+                    self._context.note_internal_error(error)
+                    call = self._calls.root
+            site = call.sites.get(caller.f_lasti)
+            if site is None or site.operation is not operation:
+                return self._observe(operation, func, types, args, kwargs, caller)
+            operands = args
+            if kwargs:
+                if _asks_to_write(kwargs):
+                    return self._observe(operation, func, types, args, kwargs, caller)
+                operands = (*args, *kwargs.values())
+            clock, thread = self._clock, self._thread
             seen_tensor_ids = clock.seen_tensor_ids
-            is_routine = ordinary and not kwargs and loop.last_update_site is None
-            if is_routine:
-                for argument in args:
-                    kind = type(argument)
-                    if kind is Tensor or kind is Parameter:
-                        if id(argument) in seen_tensor_ids:
-                            continue
-                    elif kind in _NUMBERS:
-                        continue
-                    is_routine = False
-                    break
-            tensors: list[Tensor] | None = None
-            before: Before | None = None
-            writes = subclassed = False
-            try:
-                site = self._locate(caller)
-                if not is_routine:
-                    subclassed = bool(types) and (types[0] is not Tensor or types[-1] is not Tensor)
-                    tensors, writes = tensors_in(args, []), operation.writes
-                    if kwargs:
-                        tensors_in(kwargs.values(), tensors)
-                        writes = writes or kwargs.get("inplace") is True or kwargs.get("out") is not None
-                    is_plain_write = writes and args and type(args[0]) is Tensor and "out" not in kwargs
-                    if is_plain_write and not subclassed and loop.last_update_site is None:
-                        before = [args[0]], [], stamp_of(grad_fn_of(args[0]))
-                    elif writes or operation.may_write or loop.last_update_site is not None:
-                        with no_subclass_dispatch():
-                            before = self._prepare(operation, site, tensors, args, kwargs)
-            except Exception as error:
-                self._context.note_internal_error(error)
-                return func(*args, **kwargs)
-            if loop.unannounced:
-                loop.announce()
+            has_news = False  # in an operand that this forward phase has not seen yet
+            for operand in operands:
+                kind = type(operand)
+                if kind is Tensor or kind is Parameter:
+                    if id(operand) not in seen_tensor_ids:
+                        has_news = True
+                elif kind not in PLAIN and not (kind is tuple and PLAIN.issuperset(map(type, operand))):
+                    if _has_subclass(types):
+                        return self._observe(operation, func, types, args, kwargs, caller)
+                    has_news = True
 
             clock.order += 1
             nodes, outer = clock.nodes, thread.site
             thread.site = site
-            relay = site.relay if running_debugger() is None else plain_relay
             try:
-                result = relay(func, args, kwargs)
+                result = (site.relay if running_debugger() is None else plain_relay)(func, args, kwargs)
             except RuntimeError as error:
-                operands = tensors or tensors_in(args, [])
-                self._context.guarded(self._failures.in_operation, error, operation.name, site, operands, writes)
+                tensors = tensors_in(operands, [])
+                self._context.guarded(self._failures.in_operation, error, operation.name, site, tensors, False)
                 raise
             finally:
                 thread.site = outer
 
             watch = operation.watch
-            if watch is not None and (site not in watch.due or watch.due[site] <= clock.iteration):
+            if watch is not None and watch.due.get(site, 0) <= clock.iteration:
                 watch.tell(OperationCall(operation.name, site, args, kwargs, result, caller, func))
-
-            is_simple = clock.nodes != nodes and type(result) is Tensor
-            if is_routine and is_simple and site.made < site.check_at and site.checkpoint is None:
-                seen_tensor_ids.add(id(result))
-                return result
             try:
-                tensors = tensors or tensors_in(args, [])
-                if is_simple and before is None and not subclassed:
-                    self._dataflow.differentiable(operation, site, tensors, result, None)
-                elif not subclassed:
-                    self._finish(operation, site, args, tensors, result, before, clock.nodes != nodes)
+                if clock.nodes == nodes or type(result) is not Tensor:
+                    self._finish(operation, site, args, tensors_in(operands, []), result, None, clock.nodes != nodes)
+                elif has_news or site.made >= site.check_at:
+                    self._dataflow.differentiable(operation, site, tensors_in(operands, []), result, None)
                 else:
-                    with no_subclass_dispatch():
-                        self._finish(operation, site, args, tensors, result, before, clock.nodes != nodes)
+                    seen_tensor_ids.add(id(result))
             except Exception as error:
                 self._context.note_internal_error(error)
             return result
         except BaseException as error:
             hide_own_frames(error)
             raise
+
+    def _observe(
+        self,
+        operation: Operation,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: FrameType | None,
+    ) -> Any:
+        """Run any call. It admits a line to the short path, where that loses nothing."""
+        if is_compiling() or suspension.depth or is_jit_tracing():
+            return func(*args, **kwargs)
+        if operation.special:
+            return self._accessors.call(operation.name, func, args, kwargs, caller)
+        if operation.writes and caller is not None and caller.f_code is _BATCH_NORM:
+            return func(*args, **kwargs)  # its only visible write is to its counter, which no node saves
+
+        clock, thread, loop = self._clock, self._thread, self._loop
+        before: Before | None = None
+        try:
+            site = self._locate(caller)
+            subclassed = _has_subclass(types)
+            tensors, writes = tensors_in(args, []), operation.writes
+            if kwargs:
+                tensors_in(kwargs.values(), tensors)
+                writes = writes or _asks_to_write(kwargs)
+            is_plain_write = writes and args and type(args[0]) is Tensor and "out" not in kwargs
+            if is_plain_write and not subclassed and loop.last_update_site is None:
+                before = [args[0]], [], stamp_of(grad_fn_of(args[0]))
+            elif writes or operation.may_write or loop.last_update_site is not None:
+                with no_subclass_dispatch():
+                    before = self._prepare(operation, site, tensors, args, kwargs)
+        except Exception as error:
+            self._context.note_internal_error(error)
+            return func(*args, **kwargs)
+        if site.checkpoint is None:
+            site.operation = operation
+        if loop.unannounced:
+            loop.announce()
+
+        clock.order += 1
+        nodes, outer = clock.nodes, thread.site
+        thread.site = site
+        relay = site.relay if running_debugger() is None else plain_relay
+        try:
+            result = relay(func, args, kwargs)
+        except RuntimeError as error:
+            self._context.guarded(self._failures.in_operation, error, operation.name, site, tensors, writes)
+            raise
+        finally:
+            thread.site = outer
+
+        watch = operation.watch
+        if watch is not None and watch.due.get(site, 0) <= clock.iteration:
+            watch.tell(OperationCall(operation.name, site, args, kwargs, result, caller, func))
+        try:
+            if subclassed:
+                with no_subclass_dispatch():
+                    self._finish(operation, site, args, tensors, result, before, clock.nodes != nodes)
+            elif before is None and clock.nodes != nodes and type(result) is Tensor:
+                self._dataflow.differentiable(operation, site, tensors, result, None)
+            else:
+                self._finish(operation, site, args, tensors, result, before, clock.nodes != nodes)
+        except Exception as error:
+            self._context.note_internal_error(error)
+        return result
 
     def _learn(self, function: Callable[..., Any]) -> Operation:
         operation = classify(function, self._watches)
@@ -217,3 +266,11 @@ class Observer(TorchFunctionMode):
                 if not outputs:
                     return
         self._dataflow.constant(operation, site, tensors, outputs, targets, result, args)
+
+
+def _asks_to_write(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("inplace") is True or kwargs.get("out") is not None
+
+
+def _has_subclass(types: Any) -> bool:
+    return bool(types) and (types[0] is not Tensor or types[-1] is not Tensor)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradscope.capture.collectors.protocol import Collectors, OptimizerStep
+from gradscope.capture.collectors.rates import rates_of
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.hooks.mode_stack import ModeStack
@@ -25,7 +26,6 @@ from gradscope.capture.leaves.registry import Leaves
 from gradscope.capture.leaves.state import Leaf
 from gradscope.capture.loop import Loop
 from gradscope.capture.stacks.sites import CallSite, CallSites
-from gradscope.capture.stacks.variables import Variables
 from gradscope.capture.tensors.gradients import Gradients
 from gradscope.capture.tensors.writes import Writes
 from gradscope.capture.torchapi import internals
@@ -48,6 +48,7 @@ class _Tracked:
     members: list[Leaf] = field(default_factory=list)
     site: CallSite | None = None
     has_closure: bool = False
+    rates: dict[int, float] = field(default_factory=dict)
     with_gradient: list[Leaf] = field(default_factory=list)
     versions: dict[int, int] = field(default_factory=dict)  # of those leaves before the step, by their tensors' ids
 
@@ -58,7 +59,6 @@ class Optimizers:
         context: Context,
         clock: Clock,
         sites: CallSites,
-        variables: Variables,
         leaves: Leaves,
         naming: Naming,
         writes: Writes,
@@ -70,7 +70,6 @@ class Optimizers:
         self._context = context
         self._clock = clock
         self._sites = sites
-        self._variables = variables
         self._leaves = leaves
         self._naming = naming
         self._writes = writes
@@ -156,7 +155,9 @@ class Optimizers:
         context = self._context
         if torch.compiler.is_compiling() or not context.is_observing():
             return None
-        closure = context.guarded(_closure_of, optimizer, args, kwargs)
+        closure = None
+        if kwargs or len(args) > 1:
+            closure = context.guarded(_closure_of, optimizer, args, kwargs)
         tracked = context.guarded(self._begin_step, optimizer)
         self._loop.announce()
         if tracked is None:
@@ -164,8 +165,6 @@ class Optimizers:
         tracked.has_closure = closure is not None
         with suspended():
             context.guarded(self._note_beginning, optimizer, tracked)
-            if closure is None:
-                context.guarded(self._note_gradients, optimizer, tracked)
         context.thread.stepping = tracked.id
         is_torch = str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
         if is_torch:
@@ -198,8 +197,7 @@ class Optimizers:
         site = tracked.site = self._sites.locate(sys._getframe())
         self._loop.before_step(tracked.id, site)
         if not tracked.facts.name:
-            names = self._variables.names_of([optimizer])[id(optimizer)]
-            tracked.facts.name = names[0].text if names else tracked.facts.kind
+            tracked.facts.name = self._naming.of_object(optimizer) or tracked.facts.kind
         tracked.facts.stepped = site.id
         return tracked
 
@@ -207,28 +205,26 @@ class Optimizers:
         assert tracked.site is not None
         parameters = _parameters(optimizer)
         self._update_members(tracked, parameters)
-        step = OptimizerStep(tracked.id, tracked.facts, optimizer, tracked.site, tracked.members, parameters, [])
+        tracked.with_gradient, tracked.rates = [], rates_of(optimizer)
+        step = _step_of(optimizer, tracked, tracked.site, parameters)
         self._collectors.step_begins(step)
+        if not tracked.has_closure:
+            self._note_gradients(tracked, step)
 
-    def _note_gradients(self, optimizer: Optimizer, tracked: _Tracked) -> None:
+    def _note_gradients(self, tracked: _Tracked, step: OptimizerStep) -> None:
         """Note which gradients a step applies."""
-        site, facts = tracked.site, tracked.facts
-        assert site is not None
-        facts.steps += 1
-        parameters = _parameters(optimizer)
-        if tracked.has_closure:  # it may have added a group
-            self._update_members(tracked, parameters)
+        step.facts.steps += 1
         with_gradient, versions = [], {}
-        for leaf, tensor in zip(tracked.members, parameters, strict=True):
+        for leaf, tensor in zip(step.members, step.parameters, strict=True):
             if tensor.is_leaf and tensor.grad is not None:
                 with_gradient.append(leaf)
                 versions[id(tensor)] = internals.version_of(tensor)
             else:
                 self._gradients.note_absence(leaf)
         tracked.with_gradient, tracked.versions = with_gradient, versions
-        if not self._gradients.note_step(tracked.id, site, tracked.members, with_gradient):
-            facts.empty_steps += 1
-        step = OptimizerStep(tracked.id, facts, optimizer, site, tracked.members, parameters, with_gradient)
+        if not self._gradients.note_step(tracked.id, step.site, step.members, with_gradient):
+            step.facts.empty_steps += 1
+        step.with_gradient = with_gradient
         self._collectors.before_step(step)
 
     def _after_step(self, optimizer: Optimizer, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
@@ -243,21 +239,32 @@ class Optimizers:
         site = tracked.site
         if site is None:
             return
+        parameters = _parameters(optimizer)
         if tracked.has_closure:
-            self._note_gradients(optimizer, tracked)
+            self._update_members(tracked, parameters)  # it may have added a group
+            self._note_gradients(tracked, _step_of(optimizer, tracked, site, parameters))
         self._clock.tick()
-        parameters, with_gradient, versions = _parameters(optimizer), tracked.with_gradient, tracked.versions
+        step, with_gradient, versions = (
+            _step_of(optimizer, tracked, site, parameters),
+            tracked.with_gradient,
+            tracked.versions,
+        )
         tracked.site, tracked.with_gradient, tracked.versions = None, [], {}
         if with_gradient:
             written = [tensor for tensor in parameters if id(tensor) in versions]
             earlier: list[int | None] = [None] * len(written)
             if not tracked.has_closure:
-                earlier = [versions[id(tensor)] for tensor in written]
+                earlier = list(map(versions.get, map(id, written)))
             self._writes.by_step(site, tracked.id, written, earlier)
             self._gradients.note_stepped(with_gradient)
         self._loop.after_step(tracked.id, site)
-        step = OptimizerStep(tracked.id, tracked.facts, optimizer, site, tracked.members, parameters, with_gradient)
         self._collectors.after_step(step)
+
+
+def _step_of(optimizer: Optimizer, tracked: _Tracked, site: CallSite, parameters: list[Tensor]) -> OptimizerStep:
+    return OptimizerStep(
+        tracked.id, tracked.facts, optimizer, site, tracked.members, parameters, tracked.with_gradient, tracked.rates
+    )
 
 
 def _closure_of(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

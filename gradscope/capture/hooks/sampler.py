@@ -130,6 +130,9 @@ class Sampler:
         return nodes
 
     def _test_loss(self, site: CallSite, outputs: Any) -> None:
+        if (loss := readback.single_loss_on_cpu(outputs)) is not None:
+            self._note_loss(site, self._clock.iteration, [loss])
+            return
         totals = readback.sums_on_device(outputs)
         readback.read_later(totals, partial(self._note_loss, site, self._clock.iteration))
         self._unread_losses += 1

@@ -21,6 +21,7 @@ from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.walk import leaves_under
 
 SEARCHES_PER_LINE = 20
+FREE_SEARCHES = 3  # of each line; further ones must fit the budget of time
 _CONVERSIONS = ("ToCopy", "Mul", "Div", "Clone")
 
 
@@ -60,6 +61,13 @@ class Naming:
             path = self._path_of(module)
         return path.name if path else type(module).__name__
 
+    def of_object(self, target: object) -> str:
+        """The shortest expression for an object, such as an optimizer; empty if none is found."""
+        frames = self._user.frames(sys._getframe(1))
+        if not self._may_search(frames):
+            return ""
+        return next((name.text for name, value in self._variables.reachable(frames) if value is target), "")
+
     def name_new_leaves(self) -> None:
         """Search the user's variables for the leaves that have no name yet. Call it while those are in scope."""
         if not self._leaves.unnamed:
@@ -83,7 +91,8 @@ class Naming:
         """Ration the searches, which are slow, of a line that makes new objects in every iteration."""
         line = (frames[-1].f_code.co_filename, frames[-1].f_lineno) if frames else ("", 0)
         self._searches[line] += 1
-        if self._searches[line] > SEARCHES_PER_LINE:
+        count = self._searches[line]
+        if count > SEARCHES_PER_LINE or (count > FREE_SEARCHES and not self._variables.has_time_left()):
             self._gaps.note("name-searches")
             return False
         return True

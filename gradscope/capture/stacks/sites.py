@@ -45,8 +45,10 @@ class CallSite:
         self.stack = stack
         self.sources = sources  # of its trace, which a graph can outlive
         self.direct = bool(stack.frames) and not stack.library  # the user's own line made the call
+        self.in_scaler = "scaler" in stack.within
         self.path: list[tuple[int, Position, int]] = []  # every frame's code, position and offset, outermost first
         self.relay = plain_relay
+        self.operation: object = None  # that the observer saw here last, if it may take the short path
         self.checkpoint: tuple[StackId, StackId] | None = None  # the stack outside a checkpoint call, and inside it
         self.made = self.walked = self.rewalked = self.accumulators = 0
         self.check_at = 0  # the value of `made` at which growth looks at this site again

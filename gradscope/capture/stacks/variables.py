@@ -6,6 +6,7 @@ import contextlib
 import dis
 import functools
 import sys
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from inspect import CO_OPTIMIZED
@@ -25,6 +26,8 @@ MOST_OBJECTS = 20_000
 MOST_ITEMS = 64  # from each end of a container
 MOST_ALIASES = 12
 DEEPEST = 8
+FREE_SECONDS = 0.05
+SHARE_OF_RUN = 0.05
 _OPAQUE = (str, bytes, int, float, complex, type(None), type, ModuleType, range, FrameType)
 _MODULE_BOOKKEEPING = frozenset(vars(Module()))
 _TENSOR_ATTRIBUTES = frozenset({"requires_grad", "grad_fn", "grad", "is_leaf", "__getattribute__"})
@@ -38,6 +41,12 @@ class Variables:
     def __init__(self, user: UserCode, gaps: GapLog) -> None:
         self._user = user
         self._gaps = gaps
+        self._started = time.process_time()
+        self._seconds = 0.0  # spent on searches
+
+    def has_time_left(self) -> bool:
+        """Whether a search that can be done without fits the budget."""
+        return self._seconds <= FREE_SECONDS + SHARE_OF_RUN * (time.process_time() - self._started)
 
     def reachable(self, frames: list[FrameType] | None = None, into_modules: bool = True) -> Iterator[tuple[Name, Any]]:
         """Objects by their shortest expressions, nearest first. A tensor is given under each name that it has.
@@ -46,6 +55,21 @@ class Variables:
         """
         if frames is None:
             frames = self._user.frames(sys._getframe(1))
+        began = time.process_time()
+        try:
+            yield from self._search(frames, into_modules)
+        finally:
+            self._seconds += time.process_time() - began
+
+    def names_of(self, targets: Iterable[object], frames: list[FrameType] | None = None) -> dict[int, tuple[Name, ...]]:
+        """The names of each target, by its id."""
+        names: dict[int, tuple[Name, ...]] = {id(target): () for target in targets}
+        for name, value in self.reachable(frames):
+            if id(value) in names and len(names[id(value)]) < MOST_ALIASES:
+                names[id(value)] += (name,)
+        return names
+
+    def _search(self, frames: list[FrameType], into_modules: bool) -> Iterator[tuple[Name, Any]]:
         queue = deque((name, value, 0) for name, value in _roots(frames))
         # It holds what it has seen, so that no id is used twice.
         seen: dict[int, Any] = {id(frame.f_globals): None for frame in frames}
@@ -64,14 +88,6 @@ class Variables:
                         queue.append((Name(name.text + suffix, name.frame), part, depth + 1))
         if budget <= 0:
             self._gaps.note("name-searches")
-
-    def names_of(self, targets: Iterable[object], frames: list[FrameType] | None = None) -> dict[int, tuple[Name, ...]]:
-        """The names of each target, by its id."""
-        names: dict[int, tuple[Name, ...]] = {id(target): () for target in targets}
-        for name, value in self.reachable(frames):
-            if id(value) in names and len(names[id(value)]) < MOST_ALIASES:
-                names[id(value)] += (name,)
-        return names
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

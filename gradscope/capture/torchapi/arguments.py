@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-_PLAIN = frozenset({int, float, bool, str, slice, type(None), type(...)})
+PLAIN = frozenset({int, float, bool, str, slice, type(None), type(...)})
 _LONG_LIST = 64
 _DEEPEST = 3
 
@@ -18,7 +18,7 @@ def tensors_in(values: Any, found: list[Tensor], depth: int = 0) -> list[Tensor]
         kind = type(value)
         if kind is Tensor or kind is Parameter:
             found.append(value)
-        elif kind in _PLAIN:
+        elif kind in PLAIN:
             continue
         elif issubclass(kind, (list, tuple)):
             if depth < _DEEPEST and (len(value) < _LONG_LIST or _ends_in_tensor(value)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from gradscope.capture.torchapi.internals import no_dispatch_modes, no_function_modes
+from gradscope.capture.torchapi.internals import count_dispatch_modes, no_dispatch_modes, no_function_modes
 
 
 class _Suspension(threading.local):
@@ -25,9 +25,12 @@ class suspended:
     __slots__ = ("_dispatch_modes", "_function_modes")
 
     def __enter__(self) -> None:
-        self._function_modes, self._dispatch_modes = no_function_modes(), no_dispatch_modes()
+        self._function_modes = no_function_modes()
         self._function_modes.__enter__()
-        self._dispatch_modes.__enter__()
+        self._dispatch_modes = None
+        if count_dispatch_modes():  # the guard is slow to make
+            self._dispatch_modes = no_dispatch_modes()
+            self._dispatch_modes.__enter__()
         suspension.depth += 1
         for listener in suspension_listeners:
             listener(True)
@@ -36,5 +39,6 @@ class suspended:
         for listener in suspension_listeners:
             listener(False)
         suspension.depth -= 1
-        self._dispatch_modes.__exit__(*details)
+        if self._dispatch_modes is not None:
+            self._dispatch_modes.__exit__(*details)
         self._function_modes.__exit__(*details)

@@ -80,6 +80,7 @@ SAVED_DATA_IS_VISIBLE = hasattr(getattr(autograd_bindings, "SavedTensor", None),
 
 no_function_modes: ContextFactory = _private("_C.DisableTorchFunction", contextlib.nullcontext, _SEEN_BY_MODES)
 no_dispatch_modes: ContextFactory = _private("_C._DisableTorchDispatch", contextlib.nullcontext, _SEEN_BY_MODES)
+count_dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack", lambda: 1, "tracing is slower")
 no_subclass_dispatch: ContextFactory = _private(
     "_C.DisableTorchFunctionSubclass", contextlib.nullcontext, "tensor subclasses may see gradscope's operations"
 )

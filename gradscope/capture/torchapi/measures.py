@@ -10,24 +10,29 @@ import math
 import torch
 from torch import Tensor
 
-from gradscope.capture.torchapi.readback import readable
+from gradscope.capture.torchapi.readback import read, readable
 
 SAMPLED_ELEMENTS = 2048
+_SMALLEST_EXACT_NORM = 1e-15  # its square is far above the smallest float32
 
 
 def size_of(tensor: Tensor) -> Tensor | None:
-    """The L2 norm and the extremes, for `norm_from`; None if the tensor cannot be read."""
+    """For `norm_from`: the L2 norm, with the extremes if it may be out of range. None if the tensor cannot be read."""
     values = _real_values(tensor)
     if values is None:
         return None
     if not values.numel():
         return values.new_zeros(3, dtype=torch.float32)
-    norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    norm = torch.linalg.vector_norm(values, dtype=torch.float32 if values.element_size() < 4 else None)
+    if values.is_cpu and _SMALLEST_EXACT_NORM < read([norm])[0] < math.inf:
+        return norm
     return torch.stack([norm, *torch.aminmax(values)])
 
 
-def norm_from(size: list[float]) -> float:
+def norm_from(size: float | list[float]) -> float:
     """The norm in what `size_of` gave. Where the squares left the range of the type, the largest element stands in."""
+    if not isinstance(size, list):
+        return size
     norm, lowest, highest = size
     largest = max(-lowest, highest)
     if math.isinf(norm) or norm < largest:

@@ -42,6 +42,15 @@ def readable(tensor: Tensor) -> Tensor | None:
     return tensor
 
 
+def single_loss_on_cpu(outputs: Sequence[object]) -> float | None:
+    """The value of the usual output of a backward call, read with few checks; None for any other outputs."""
+    if len(outputs) != 1 or type(loss := outputs[0]) is not Tensor or not loss.is_cpu:
+        return None
+    if loss.dtype is not torch.float32 or loss.dim() or loss.layout is not torch.strided:
+        return None
+    return loss.item()
+
+
 def sums_on_device(tensors: Sequence[object]) -> list[Tensor]:
     """The sum of each tensor that can be read, left on its device for a later `read`."""
     found = []
