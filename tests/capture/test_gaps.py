@@ -1,5 +1,8 @@
 """The record says what it dropped, and never drops an event that changes a gradient."""
 
+from pathlib import Path
+from typing import get_args
+
 import pytest
 from programs import run
 
@@ -8,6 +11,7 @@ from gradscope.capture.graphs import archive
 from gradscope.capture.leaves import histories, naming
 from gradscope.capture.stacks import sites, variables
 from gradscope.capture.tensors import cuts, writes
+from gradscope.record.gaps import GapKind
 
 LOOP = """
 model = mlp(); optimizer = sgd(model); kept = []; total = 0
@@ -46,6 +50,7 @@ def test_a_plain_loop_has_no_gap_and_is_observed_whole():
         (failure_log, "MOST_FAILURES", 1, "failures"),
         (node_checks, "THOROUGH_NODES", 2, "nan-hooks"),
         (histories, "LONGEST_TIMELINE", 2, "timeline"),
+        (histories, "MOST_NODES", 1, "gradient-events"),
         (holders, "MOST_SEARCHES", 0, "holder-searches"),
         (naming, "SEARCHES_PER_LINE", 1, "name-searches"),
         (variables, "MOST_OBJECTS", 1, "name-searches"),
@@ -56,6 +61,11 @@ def test_a_plain_loop_has_no_gap_and_is_observed_whole():
 def test_a_cap_that_is_reached_leaves_a_gap(monkeypatch, module, cap, value, kind):
     monkeypatch.setattr(module, cap, value)
     assert kind in gap_kinds(run(LOOP))
+
+
+def test_every_kind_of_gap_is_documented():
+    limits = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    assert [kind for kind in get_args(GapKind) if f"`{kind}`" not in limits] == []
 
 
 def test_a_gap_says_when_it_began_and_how_much_it_dropped(monkeypatch):

@@ -38,6 +38,8 @@ VARIANTS = {
     "healthy": ({}, None),
     "accumulation and evaluation": ({"first": "model(tokens).sum().backward(); torch.no_grad()(model)(tokens)"}, None),
     "no zero_grad": ({"clear": ""}, "grad-lifecycle"),
+    "rate of zero": ({"rate": 0}, "update-lost"),
+    "clip before backward": ({"first": "nn.utils.clip_grad_norm_(model.parameters(), 1)"}, "grad-clipping"),
     "late NaN": ({"loss": "(model(tokens).square() * (step != 9)).sqrt().sum()"}, "nonfinite"),
 }
 CASES = {

@@ -62,7 +62,7 @@ class _Pending:
 
 
 class _Measured(NamedTuple):
-    count: int  # of its line's calls
+    calls: int  # that its line had made
     form: int
     norms: dict[int, float]  # by leaf
 
@@ -109,7 +109,7 @@ class GradientFlow(Collector):
 
     def _can_wait(self, call: BackwardCall, count: int) -> bool:
         latest = self._latest.get(call.site.id)
-        if latest is None or len(call.nodes) <= FEW_NODES or count >= LONGEST_WAIT * latest.count:
+        if latest is None or len(call.nodes) <= FEW_NODES or count >= LONGEST_WAIT * latest.calls:
             return False
         norms = _latest_norms(call)
         if call.form != latest.form or norms.keys() != latest.norms.keys():

@@ -23,7 +23,7 @@ def size_of(tensor: Tensor) -> Tensor | None:
         return None
     if not values.numel():
         return values.new_zeros(3, dtype=torch.float32)
-    norm = torch.linalg.vector_norm(values, dtype=torch.float32 if values.element_size() < 4 else None)
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.float32 if values.element_size() < 4 else None)
     if values.is_cpu and _SMALLEST_EXACT_NORM < read([norm])[0] < math.inf:
         return norm
     return torch.stack([norm, *torch.aminmax(values)])
