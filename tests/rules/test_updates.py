@@ -219,6 +219,21 @@ for step in range(8):
 """
 
 CORRECT = """
+=== an attack that is switched off, and would normalise its own gradient
+def perturbed(model, attack):
+    noise = torch.zeros_like(x, requires_grad=attack)
+    if attack:
+        for _ in range(2):
+            model(x + noise).sum().backward()
+            noise.grad.div_(noise.grad.norm())
+            noise.data.add_(noise.grad)
+    return x + noise.detach()
+model = mlp(); opt = sgd(model)
+for _ in range(4):
+    batch = perturbed(model, attack=False)
+    opt.zero_grad()
+    model(batch).square().mean().backward()
+    opt.step()
 === a clip at infinity, and a huge one, that read the norm
 model = mlp(); opt = sgd(model)
 for _ in range(4):

@@ -58,6 +58,8 @@ def _clipping_loops(calls: Calls, statement: ast.stmt) -> Iterator[tuple[ast.For
         if isinstance(node, ast.Call) and called_name(node) not in ("step", "backward", "forward"):
             places += [(function, node) for function in calls.callees(node)]
     for place, call in places:
+        if calls_in(place, "backward"):  # it clips gradients of its own, as an adversarial attack does
+            continue
         takes_norm = bool(calls_in(place, "norm", "vector_norm", "sqrt"))
         for loop in ast.walk(place):
             if isinstance(loop, ast.For) and any(_clips(inner, takes_norm) for inner in ast.walk(loop)):
