@@ -65,6 +65,7 @@ class Passage(Struct, omit_defaults=True):
     op: str
     input_shape: Shape = ()
     output_shape: Shape = ()
+    on_pairs: bool = False  # its input is a table that scores each sample against each other
     prepared: StackId | None = None  # an operation before it that changed the length of the sequence
 
 
@@ -78,6 +79,7 @@ class CausalityTest(Struct, omit_defaults=True):
     is_tokens: bool
     position: int  # the first that was changed
     length: int
+    time_axis: int = 1  # of the input
     share: float = 0.0  # the largest change of an earlier prediction, over the largest change of any
     leak: Passage | None = None
     reaches_far: bool = False  # the operation lets in more than the next position

@@ -79,6 +79,9 @@ F.cross_entropy(states[:, 0], torch.randint(3, (T,))).backward()
 === contrastive | inconclusive | contrastive
 first, second = project(sequences[:, 0]), project(sequences[:, 1])
 F.cross_entropy(first @ second.T, torch.arange(B)).backward()
+=== contrastive, with a softmax down the columns | inconclusive | contrastive
+first, second = project(sequences[:, 0]), project(sequences[:, 1])
+F.nll_loss((first @ second.T / 0.5).log_softmax(0).T, torch.arange(B)).backward()
 === graph attention | inconclusive | graphs
 h = project(sequences[:, 0])
 pairs = torch.cat([h.repeat(1, B).view(B * B, D), h.repeat(B, 1)], 1).view(B, B, 2 * D)

@@ -92,6 +92,18 @@ h = F.scaled_dot_product_attention(h, h, h)  # cause
 series, conv = torch.randn(B, T + 1, 3), nn.Conv1d(3, 1, 3, padding="same")
 forecast = conv(series[:, :-1].mT).squeeze(1)  # cause
 ((forecast - series[:, 1:, 0]) ** 2).mean().backward()
+=== sliding windows in order | is_causal
+windows = torch.randint(V, (T + B,)).unfold(0, T + 1, 1)
+h = embed(windows[:, :-1])
+learn(F.scaled_dot_product_attention(h, h, h), windows[:, 1:])  # cause
+=== only the answer is scored | is_causal
+h = embed(inputs)
+learn(F.scaled_dot_product_attention(h, h, h)[:, 6:], targets[:, 6:])  # cause
+=== the second loss of one forward pass | is_causal
+h = embed(inputs)
+mixed = F.scaled_dot_product_attention(h, h, h)  # cause
+h.square().mean().backward(retain_graph=True)
+learn(mixed)
 === logits shifted the wrong way | logits[:, :-1]
 logits = head(attend(embed(inputs), is_causal=True))
 F.cross_entropy(logits[:, 1:].flatten(0, 1), inputs[:, 1:].flatten()).backward()  # cause
@@ -114,6 +126,22 @@ learn(torch.fft.irfft(torch.fft.rfft(h, 2 * T) * torch.fft.rfft(kernel, 2 * T))[
 allowed, wanted = causal.clone(), targets.clone()
 allowed[:, :8], wanted[:, :7] = True, -100
 learn(attend(embed(inputs), attn_mask=allowed), wanted)
+=== a prefix whose losses are multiplied by zero | passed
+allowed = causal | (torch.arange(T) < 8)
+losses = F.cross_entropy(head(attend(embed(inputs), attn_mask=allowed)).mT, targets, reduction="none")
+(losses * (torch.arange(T) >= 7)).mean().backward()
+=== a prefix that is sliced off | passed
+learn(attend(embed(inputs), attn_mask=causal | (torch.arange(T) < 8))[:, 7:], targets[:, 7:])
+=== causal, on sliding windows in order | passed
+windows = torch.randint(V, (T + B,)).unfold(0, T + 1, 1)
+learn(attend(embed(windows[:, :-1]), is_causal=True), windows[:, 1:])
+=== a trajectory as one batch | inconclusive | BatchNorm
+states, model = torch.randn(30, 4), nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 4))
+F.mse_loss(model(states[:-1]), states[1:]).backward()
+=== a table that was resized | passed
+print(embed.weight.sum())
+embed.weight.data = torch.randn(2 * V, D)
+learn(embed(inputs + V))
 === left padding | passed
 tokens[:2, :7] = 0
 allowed = causal & (inputs != 0)[:, None]

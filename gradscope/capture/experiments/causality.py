@@ -14,6 +14,7 @@ from gradscope.capture.experiments.replay import ROUNDING, Change, Replay, diffe
 from gradscope.capture.experiments.scoring import Scoring
 from gradscope.capture.experiments.sequences import Alignment
 from gradscope.capture.experiments.tape import Value
+from gradscope.capture.torchapi import readback
 from gradscope.record.experiments import CausalityTest, Passage
 
 _NORMAL_DRAWS = ("randn", "randn_like", "normal", "normal_")
@@ -30,7 +31,7 @@ class _Spread:
 def measure_causality(replay: Replay, scoring: Scoring, alignment: Alignment, iteration: int) -> CausalityTest:
     source, axis, length = alignment.input, alignment.time_axis, alignment.length
     cut = _best_cut(alignment)
-    test = CausalityTest(scoring.stack, source.stack, iteration, alignment.shift, source.is_tokens, cut, length)
+    test = CausalityTest(scoring.stack, source.stack, iteration, alignment.shift, source.is_tokens, cut, length, axis)
     # A leak within blocks of positions does not cross a cut that falls between two blocks.
     cuts = [cut, cut + 1] if alignment.shift and cut + 1 < length else [cut]
     changes = [Change(axis, range(start, length)) for start in cuts]
@@ -57,7 +58,7 @@ def measure_causality(replay: Replay, scoring: Scoring, alignment: Alignment, it
 
 def _best_cut(alignment: Alignment) -> int:
     """The position near the middle whose predecessor is scored in the most sequences."""
-    counts = alignment.scored.sum(0).tolist()[: alignment.length - 1]
+    counts = readback.read([alignment.scored.sum(0)])[0][: alignment.length - 1]
     if not any(counts):
         raise Inconclusive("no position before the last is scored")
     return 1 + max(range(len(counts)), key=lambda at: (2 * counts[at] > max(counts), -abs(at + 1 - len(counts) / 2)))
@@ -69,7 +70,7 @@ def _effect(scoring: Scoring, alignment: Alignment, original: Tensor, other: Ten
     effect = (original - other).abs().masked_fill_(~changed, 0.0)
     if scoring.class_axis is not None:
         effect = effect.amax(scoring.class_axis)
-    if effect.numel() != alignment.elements.numel():
+    if scoring.target is None or effect.numel() != scoring.target.numel():
         raise Inconclusive("the predictions do not have the shape of the targets")
     return effect.reshape(-1)[alignment.elements.to(effect.device)].to(alignment.scored.device)
 

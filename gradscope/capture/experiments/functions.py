@@ -19,7 +19,7 @@ from gradscope.capture.core.clock import Clock
 from gradscope.capture.experiments.derivatives import AGREEMENT, Comparison, Differentiable
 from gradscope.capture.experiments.isolation import Inconclusive, Noise, RandomSource, RandomState, failure_text
 from gradscope.capture.stacks.sites import CallSite
-from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi import internals, readback
 from gradscope.capture.torchapi.arguments import tensors_in
 from gradscope.process.tracebacks import print_if_debugging
 from gradscope.record.experiments import FunctionTest, GradientTest
@@ -258,7 +258,8 @@ def _is_half_precision(output: Tensor) -> bool:
 
 
 def _value_counts(tensor: Tensor) -> list[int]:
-    return list(Counter(tensor.reshape(-1)[:_SAMPLED_VALUES].tolist()).values())
+    (values,) = readback.read([tensor.reshape(-1)[:_SAMPLED_VALUES]])
+    return list(Counter(values).values())
 
 
 def _saves_compressed(outputs: list[Tensor], input_size: int) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradscope import ops
 from gradscope.capture.experiments.replay import ROUNDING, Change, Replay, differs
 from gradscope.capture.experiments.scoring import Input, Scoring
-from gradscope.capture.experiments.tape import Value
+from gradscope.capture.experiments.tape import Value, ancestry
 from gradscope.record.experiments import AxisEvidence, AxisTest, Passage, SampleTest
 from gradscope.record.graph import Shape
 
@@ -121,7 +121,16 @@ def _first_mixing(value: Value, spreads: dict[Value, _Spread], size: int) -> Pas
         if passage := _scrambling(origin, spreads, size):
             return passage
     assert value.step is not None
-    return Passage(value.step.stack, value.step.name, reached[0].shape if reached else (), value.shape)
+    passage = Passage(value.step.stack, value.step.name, reached[0].shape if reached else (), value.shape)
+    passage.on_pairs = passage.input_shape == (size, size) and any(_is_pairing(one, size) for one in ancestry(reached))
+    return passage
+
+
+def _is_pairing(value: Value, size: int) -> bool:
+    """Whether both axes of a square come from data. Those of logits can be equal by chance."""
+    if value.step is None or value.shape != (size, size):
+        return False
+    return sum(source.from_data and source.shape != value.shape for source in value.step.inputs) > 1
 
 
 def _spread(tensors: list[Tensor], size: int, chosen: int, tolerance: float) -> _Spread | None:

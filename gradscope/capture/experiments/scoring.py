@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gradscope.capture.collectors.watching import OperationCall
 from gradscope.capture.experiments.tape import Step, Value, is_continuous
+from gradscope.capture.torchapi.guard import suspended
 from gradscope.record.places import StackId
 
 MOST_SCORINGS = 3
@@ -33,6 +36,7 @@ class Scoring:
     target: Tensor | None  # None for the output of a model whose loss has no targets
     class_axis: int | None = None  # of the prediction; the target holds indices into it
     ignored: int | None = None  # a target with this value is not scored
+    counted: Tensor | None = None  # of the target's shape: False where the script has masked the loss
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,16 @@ def keep_target(step: Step, call: OperationCall) -> None:
                 target = tensor
     if isinstance(target, Tensor) and target.dim():
         step.target = target.detach()
+        result = call.result
+        if isinstance(result, Tensor) and result.grad_fn is not None and result.shape == target.shape:
+            result.grad_fn.register_prehook(partial(_note_counted, step))
+
+
+def _note_counted(step: Step, gradients: Sequence[Tensor | None]) -> None:
+    """However a script masks the losses of single positions, no gradient comes back for those that it drops."""
+    if gradients[0] is not None:
+        with suspended():
+            step.counted = gradients[0] != 0
 
 
 def scorings_of(loss: Value) -> list[Scoring]:
@@ -119,7 +133,7 @@ def _scoring(step: Step) -> Scoring:
         class_axis = step.argument(1, "dim")
     elif step.name in _SELECTIONS:
         class_axis = -1
-    return Scoring(step.stack, step.name, prediction, step.target, class_axis, ignored)
+    return Scoring(step.stack, step.name, prediction, step.target, class_axis, ignored, step.counted)
 
 
 def _tokens_of(step: Step, result: Value) -> Tensor | None:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
 from gradscope.capture.experiments.scoring import Input, Scoring
+from gradscope.capture.experiments.tape import Value
 
 _LEAST_LENGTH = 3
 _LEAST_PAIRS = 8
 _MOST_CHANNELS = 16
+_NO_TARGET = -1
 _AGREEMENT = {1: 0.9, 0: 0.99}  # by shift; some of a decoder's inputs may have been dropped on purpose
 
 
@@ -38,9 +41,8 @@ def alignments(scoring: Scoring, inputs: list[Input]) -> list[Alignment]:
     for shift in (1, 0):
         found: list[Alignment] = []
         for source in inputs:
-            # Tokens that are repeated without a shift are repeated along every axis, so each may be that of time.
-            most = 2 if source.is_tokens and not shift else 1
-            found += islice(_align(scoring, source, shift), most)
+            # Two axes can fit: any without a shift, and that of the batch if it holds sliding windows in order.
+            found += islice(_align(scoring, source, shift), 2)
         if found:
             return found
     return []
@@ -55,16 +57,31 @@ def _align(scoring: Scoring, source: Input, shift: int) -> Iterator[Alignment]:
             if series.shape[axis] < _LEAST_LENGTH:
                 continue
             rows = series.movedim(axis, -1).reshape(-1, series.shape[axis])
-            for elements in _layouts(tuple(series.shape), axis, target):
-                wanted = target[elements]
-                scored = torch.ones_like(wanted, dtype=torch.bool)
-                if scoring.ignored is not None:
-                    scored = wanted != scoring.ignored
+            layouts = _layouts(tuple(series.shape), axis, target)
+            if shift and source.is_tokens and axis == 1 == series.dim() - 1:
+                layouts = chain(layouts, _endings(tuple(series.shape), target))
+            for elements in layouts:
+                wanted, scored = target[elements], _scored(scoring, target, elements)
                 if _repeats(rows.to(wanted.device), wanted, scored, shift):
                     # Left padding has nothing to attend to, and masks then let it see everything.
                     has_begun = (rows != rows[:, :1]).cumsum(1).to(wanted.device) > 0
                     yield Alignment(source, time_axis, shift, elements, scored & has_begun[:, : wanted.shape[1]])
                     break
+
+
+def time_axes(found: list[Alignment]) -> dict[Value, int]:
+    """Of the inputs that have one axis along which the targets are shifted, and only one."""
+    counts = Counter(alignment.input.value for alignment in found)
+    return {one.input.value: one.time_axis for one in found if one.shift and counts[one.input.value] == 1}
+
+
+def _scored(scoring: Scoring, target: Tensor, elements: Tensor) -> Tensor:
+    scored = elements != _NO_TARGET
+    if scoring.ignored is not None:
+        scored &= target[elements] != scoring.ignored
+    if scoring.counted is not None:
+        scored &= scoring.counted.reshape(-1).to(elements.device)[elements]
+    return scored
 
 
 def _series(data: Tensor, target: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
@@ -96,6 +113,17 @@ def _layouts(shape: tuple[int, ...], axis: int, target: Tensor) -> Iterator[Tens
         for first in range(len(sizes) - 1):  # the input was transposed, and the target was not
             swapped = [*sizes[:first], sizes[first + 1], sizes[first], *sizes[first + 2 :]]
             yield elements.view(swapped).transpose(first, first + 1).movedim(axis, -1).reshape(-1, length)
+
+
+def _endings(shape: tuple[int, ...], target: Tensor) -> Iterator[Tensor]:
+    """The ways to read a target as the ends of the sequences, where a prompt was sliced off."""
+    sequences, length = shape
+    kept, remainder = divmod(target.numel(), sequences)
+    if remainder or not _LEAST_LENGTH <= kept < length:
+        return
+    elements = torch.arange(target.numel(), device=target.device).view(sequences, kept)
+    for end in (length, length - 1):
+        yield torch.nn.functional.pad(elements, (end - kept, 0), value=_NO_TARGET)
 
 
 def _repeats(rows: Tensor, wanted: Tensor, scored: Tensor, shift: int) -> bool:

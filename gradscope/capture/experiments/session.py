@@ -27,7 +27,7 @@ from gradscope.capture.experiments.isolation import (
 from gradscope.capture.experiments.replay import Replay
 from gradscope.capture.experiments.samples import measure_samples, sample_axes
 from gradscope.capture.experiments.scoring import Input, Scoring, inputs_among, keep_target, scorings_of
-from gradscope.capture.experiments.sequences import alignments
+from gradscope.capture.experiments.sequences import alignments, time_axes
 from gradscope.capture.experiments.tape import Tape, Value
 from gradscope.capture.experiments.terms import measure_terms
 from gradscope.capture.graphs.backward import BackwardCall
@@ -53,6 +53,7 @@ class Session(OperationCollector):
         self._leaves = leaves
         self._results = context.record.experiments = Experiments()
         self._tape = Tape(clock)
+        self._is_tape_retained = False
         self._calls: Counter[CallSite] = Counter()
         self._private_generators: dict[int, Generator] = {}
         self._device_types = {"cpu"}
@@ -108,11 +109,15 @@ class Session(OperationCollector):
         if self._calls[call.site] in ROUNDS and self._clock.iteration <= RECORDED_ITERATIONS:
             with self._attempt("causality", "samples"):
                 self._examine(call)
-        if not call.facts.retain_graph or call.facts.kind == "backward":
+        self._is_tape_retained = call.facts.retain_graph  # for another loss of the same forward pass
+        if not self._is_tape_retained:
             self._tape.clear()
 
     def iteration_ended(self, iteration: int) -> None:
         self.functions.forget_unused()
+        if self._is_tape_retained:
+            self._tape.clear()
+            self._is_tape_retained = False
 
     def _examine(self, call: BackwardCall) -> None:
         loss = self._tape.computed(call.outputs[0])
@@ -129,10 +134,10 @@ class Session(OperationCollector):
         iteration, results = self._clock.iteration, self._results
         replay = Replay(scoring.prediction, self._tape.written, self._generators())
         inputs = inputs_among(replay.values)
-        time_axes = {}
+        times = {}
         with self._attempt("causality"):
             found = alignments(scoring, inputs)
-            time_axes = {alignment.input.value: alignment.time_axis for alignment in found if alignment.shift}
+            times = time_axes(found)
             if found and not (found[0].shift or any(alignment.input.is_tokens for alignment in found)):
                 results.reconstructions += 1  # a signal may be encoded causally or not, so no result would be a fault
             elif not any(test.leak and test.shift for test in results.causality if test.loss == scoring.stack):
@@ -141,12 +146,12 @@ class Session(OperationCollector):
             if not inputs:
                 replay.require_whole()
         with self._attempt("samples"):
-            self._test_samples(replay, scoring, inputs, time_axes)
+            self._test_samples(replay, scoring, inputs, times)
 
-    def _test_samples(self, replay: Replay, scoring: Scoring, inputs: list[Input], time_axes: dict[Value, int]) -> None:
+    def _test_samples(self, replay: Replay, scoring: Scoring, inputs: list[Input], times: dict[Value, int]) -> None:
         tests: list[SampleTest] = []
         for source in inputs:
-            axes, evidence = sample_axes(source, scoring, time_axes.get(source.value), self.batch_sizes.seen, replay)
+            axes, evidence = sample_axes(source, scoring, times.get(source.value), self.batch_sizes.seen, replay)
             # What has fewer axes than the main input may be a mask or a table, whose size only equals the batch's.
             if axes and len(tests) < MOST_INPUTS and len(source.value.shape) == len(inputs[0].value.shape):
                 tests.append(measure_samples(replay, scoring, source, axes, evidence, self._clock.iteration))

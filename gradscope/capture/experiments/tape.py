@@ -57,6 +57,7 @@ class Step:
     inputs: list[Value]
     after: list[Value] = field(default_factory=list)  # writes to the memory that its inputs are views of
     target: Tensor | None = None  # what it compares a prediction with, if it may be a loss
+    counted: Tensor | None = None  # for each element of the target, whether a gradient came back for it
     is_opaque: bool = False  # it runs the user's own code
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
@@ -149,7 +150,7 @@ class Tape:
 
     def _value_of(self, tensor: Tensor, caller: FrameType | None) -> Value:
         value: Value | None = self._values.get(tensor)  # type: ignore[no-untyped-call]
-        if value is not None and (is_continuous(tensor) or value.version == internals.version_of(tensor)):
+        if value is not None and _is_current(value, tensor):
             return value
         value = Value(tuple(tensor.shape), constant=tensor.detach(), version=internals.version_of(tensor))
         if not is_continuous(tensor):
@@ -192,6 +193,13 @@ def ancestry(results: Iterable[Value]) -> list[Value]:
                     seen.add(source)
                     values.append(source)
     return sorted(values, key=lambda value: value.order)
+
+
+def _is_current(value: Value, tensor: Tensor) -> bool:
+    if not is_continuous(tensor):
+        return value.version == internals.version_of(tensor)
+    # Assigning to `.data`, as `Module.to` does, gives a weight other memory.
+    return value.constant is None or internals.storage_of(value.constant) == internals.storage_of(tensor)
 
 
 def _writes(call: OperationCall) -> bool:

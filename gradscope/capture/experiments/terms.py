@@ -88,5 +88,6 @@ def _cosine(first: dict[ParameterId, Tensor], second: dict[ParameterId, Tensor])
     shared = first.keys() & second.keys()
     if not shared:
         return math.nan
-    one, other = (torch.cat([sketch[index].cpu() for index in sorted(shared)]) for sketch in (first, second))
+    device = first[min(shared)].device
+    one, other = (torch.cat([sketch[index].to(device) for index in sorted(shared)]) for sketch in (first, second))
     return float(one @ other / (one.norm() * other.norm()))

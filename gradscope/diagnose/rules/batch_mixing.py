@@ -47,7 +47,7 @@ def _excuse(mixing: Mixing) -> Excuse | None:
     passage, is_known = mixing.passage, mixing.test.evidence in _KNOWN_BATCHES
     if passage.op in ops.RESHAPES:
         return None
-    if passage.op in ops.SOFTMAXES:
+    if passage.op in ops.SOFTMAXES and not passage.on_pairs:
         if math.prod(passage.input_shape) > mixing.test.shape[mixing.axis]:
             return None
         return Excuse("dismissed", "it is a softmax over one score for each sample, as in a ranking or a weighting")

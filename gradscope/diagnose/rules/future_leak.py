@@ -15,6 +15,7 @@ from gradscope.record.places import StackId
 TOPIC = "causality"
 _SECOND_INPUT = Excuse("note", "the model is causal in another copy of the sequence, as an encoder-decoder is")
 _ENCODER = Excuse("note", "the sequence reaches the prediction as a code, as in an autoencoder")
+_BATCH = Excuse("note", "the steps are the samples of a batch, which share only the statistics of BatchNorm")
 _SHIFT = "score the prediction at position t against the input at t + 1: `logits[:, :-1]` against `tokens[:, 1:]`"
 
 
@@ -27,8 +28,15 @@ def _detect_leaks(evidence: Evidence) -> Iterator[Suspicion[CausalityTest]]:
         places.add(evidence.span(test.leak.stack))
         siblings = [other for other in tests if (other.loss, other.iteration) == (test.loss, test.iteration)]
         is_code = test.is_summary and (test.has_latent or test.leak.op in ops.RECURRENT)
-        excuses = excuses_that_hold((_SECOND_INPUT, any(other.leak is None for other in siblings)), (_ENCODER, is_code))
+        has_causal_copy = any(other.leak is None and _is_other_input(test, other) for other in siblings)
+        is_batch = test.leak.op == "batch_norm" and test.time_axis == 0
+        excuses = excuses_that_hold((_SECOND_INPUT, has_causal_copy), (_ENCODER, is_code), (_BATCH, is_batch))
         yield Suspicion(test, evidence.span(test.leak.stack), iteration=test.iteration, excuses=excuses)
+
+
+def _is_other_input(test: CausalityTest, other: CausalityTest) -> bool:
+    """One input can also be tested along two axes."""
+    return other.input != test.input or other.time_axis == test.time_axis
 
 
 def _remedy(test: CausalityTest, leak: Passage) -> str:
