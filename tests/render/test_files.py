@@ -60,6 +60,12 @@ def test_a_run_without_autograd_gets_a_report_and_no_graph():
 
 
 @needs_graphviz
+def test_a_name_in_a_title_keeps_the_space_after_it():
+    report = stale_report()
+    report = replace(report, findings=(replace(report.findings[0], title="`hidden` is old"),))
+    assert "\N{NO-BREAK SPACE}is old" in "".join(ElementTree.fromstring(finding_svg(report, 0)).itertext())
+
+
 def test_users_text_stays_text_in_an_svg():
     svg = ElementTree.fromstring(finding_svg(hostile_report(), 0))
     assert '<b>[red]x[/red] &lt; "\\N\\"' in "".join(svg.itertext())

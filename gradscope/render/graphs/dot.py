@@ -212,6 +212,8 @@ def _text(text: str, colour: str = _INK, size: int = 11, *, bold: bool = False, 
         return ""
     # Graphviz expands escapes such as \N in HTML labels too.
     escaped = html.escape(printable(text)).replace("\\", "\\\\")
+    if escaped.startswith(" "):  # a browser drops a leading space, which would join this to the text before it
+        escaped = f"&#160;{escaped[1:]}"
     weighted = f"<b>{escaped}</b>" if bold else escaped
     return f'<font face="{face}" color="{colour}" point-size="{size}">{weighted}</font>'
 
