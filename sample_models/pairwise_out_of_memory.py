@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 torch.manual_seed(0)
-model = nn.Linear(2, 2)
+model = nn.Linear(2, 2, bias=False)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 

@@ -9,7 +9,11 @@ from gradscope.remedies.paths import ClampInside, KeepPositive
 
 LOGARITHMS = ("log", "log2", "log10")
 SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
-MASKED_ROW = "leave at least one position of each row unmasked, or mask with a large finite number"
+# With a finite mask, a row that is wholly masked attends to every position, and so to the future.
+MASKED_ROW = (
+    "leave at least one position of each row unmasked: a causal mask must keep its diagonal."
+    " Only for rows of padding, mask with a large finite number instead"
+)
 EMPTY_MEAN = "the mean of an empty selection is NaN: skip it, or divide a sum by count.clamp(min=1)"
 UNKNOWN = Inference(
     "the cause is not known: print the operands of this line in that iteration. If they are huge, scale the data,"

@@ -166,8 +166,9 @@ class OriginSearch:
         if result is None or not domains.is_bad(result):
             return None
         if op in domains.SOFTMAXES:
-            if self._mask_before(index) is not None:
-                return self._produced(index, "a row has no finite score", domains.MASKED_ROW)
+            if (mask := self._mask_before(index)) is not None:
+                note = f"the mask is applied at {self._evidence.place(self._graph.nodes[mask].stack)}"
+                return replace(self._produced(index, "a row has no finite score", domains.MASKED_ROW), notes=(note,))
             return self._produced(index, "its input is not finite", domains.UNKNOWN)
         if op in ("add", "sub", "rsub", "cat", "stack") and len(self._graph.nodes[index].inputs) == 1:
             label = "one operand here is not finite; it has no grad_fn, so it is likely data"

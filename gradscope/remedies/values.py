@@ -61,6 +61,15 @@ class StackTensors(Remedy):
 
 
 @dataclass(frozen=True)
+class RsampleNormal(Remedy):
+    """The call at the cause is `torch.normal`, whose derivative is zero."""
+
+    @property
+    def help(self) -> str:
+        return "draw with `torch.distributions.Normal(mean, std).rsample()`, which passes the gradient on to both"
+
+
+@dataclass(frozen=True)
 class Rsample(Remedy):
     @property
     def help(self) -> str:

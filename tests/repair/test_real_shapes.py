@@ -154,6 +154,32 @@ torch.log(F.softmax(w * 1, dim=1)).sum().backward()
 w = torch.tensor([-200.0], requires_grad=True)
 w.sigmoid().log().sum().backward()
 +torch.nn.functional.logsigmoid(w).sum().backward()
+=== a draw with torch.normal beside a KL term | Normal(mean, std).rsample()
+encoder, decoder = mlp(4), mlp(4)
+opt = sgd(nn.ModuleList([encoder, decoder]))
+for _ in range(4):
+    mean = encoder(x)
+    z = torch.normal(mean, std=0.1)
+    opt.zero_grad(); (F.mse_loss(decoder(z), x) + mean.pow(2).mean()).backward(); opt.step()
++z = torch.distributions.Normal(mean, 0.1).rsample()
+=== probabilities for nll_loss that an accuracy only ranks | log_softmax
+net, labels = mlp(3), torch.arange(8) % 3
+opt = sgd(net)
+for _ in range(4):
+    output = F.softmax(net(x), dim=1)
+    _, predicted = output.max(1)
+    best = output.topk(2)[1]
+    opt.zero_grad(); F.nll_loss(output, labels).backward(); opt.step()
++output = F.log_softmax(net(x), dim=1)
+=== probabilities for nll_loss whose maximum is used | .log()
+net, labels = mlp(3), torch.arange(8) % 3
+opt = sgd(net)
+for _ in range(4):
+    output = F.softmax(net(x), dim=1)
+    confidence, predicted = output.max(1)
+    is_sure = confidence > 0.9
+    opt.zero_grad(); F.nll_loss(output, labels).backward(); opt.step()
++opt.zero_grad(); F.nll_loss(output.clamp(min=1e-12).log(), labels).backward(); opt.step()
 """
 
 

@@ -31,6 +31,7 @@ BY_HAND = {
         "torch.special.gammainc(log_shape.exp(), waiting_times)",
         "1 - (-waiting_times / log_shape.exp()).exp()",
     ),
+    "pairwise_out_of_memory": ("smaller batch", "spread(test_set)", "spread(test_set[:1000])"),
     "thresholded_dice_loss": ("sigmoid", "(logits.sigmoid() > 0.5).float()", "logits.sigmoid()"),
     "transformer_masked_row_nan": ("finite", 'float("-inf")', "-1e9"),
     "unreduced_loss": (".mean()", "loss.backward()", "loss = loss.mean()\n    loss.backward()"),

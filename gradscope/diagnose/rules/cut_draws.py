@@ -19,13 +19,13 @@ from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excu
 from gradscope.findings import Finding, Highlight
 from gradscope.ops import of_node
 from gradscope.record.graph import Backward
+from gradscope.remedies.values import RsampleNormal
 from gradscope.source.files import called_name
 
 _SCORED = Excuse("dismissed", "the loss weights the draw's own log_prob, which gives the gradient")
 _SPELLED_OUT = Excuse("dismissed", "the script detaches the draw, or makes it with grad mode off")
 _ALSO_RSAMPLE = Excuse("dismissed", "the script also draws from this distribution with rsample()")
 _FITTED = Excuse("dismissed", "the distribution is fitted to data, so its draws may be meant as inputs")
-_NORMAL_HELP = "draw with `mean + std * torch.randn_like(mean)`, or with Normal(mean, std).rsample()"
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _describe(evidence: Evidence, verdict: Verdict[UsedDraw]) -> Finding:
         f"{harm}: the derivative of `normal` is zero everywhere",
         evidence.site(draw.stack, "the result has a grad_fn, but passes on only zeros", "cut"),
         names=gather(evidence.names_at(draw.stack)[:5], cut_off),
-        remedy=_NORMAL_HELP,
+        remedy=RsampleNormal(""),
         notes=notes,
         excerpt=evidence.excerpt(call, Highlight(node, "carrier", "takes the draw")),
     )

@@ -11,7 +11,7 @@ from gradscope.diagnose.phrases import named
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
 from gradscope.findings import Finding
 from gradscope.record.loss_inputs import Activation
-from gradscope.record.places import Span
+from gradscope.record.places import Span, StackId
 from gradscope.remedies import Remedy
 from gradscope.remedies.loss_inputs import (
     ConvertArgument,
@@ -22,7 +22,9 @@ from gradscope.remedies.loss_inputs import (
 )
 from gradscope.source.files import called_name, span_of, variables_in
 from gradscope.source.operands import as_receiver, operand_at, spelled
+from gradscope.source.syntax import reads
 
+_RANKINGS = ("max", "min", "topk", "sort")
 _SQUASHES = ("softmax", "sigmoid")
 _SIGMOID_CONSUMERS = (
     "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss", "soft_margin_loss", "log_sigmoid", "sigmoid",
@@ -140,8 +142,8 @@ def _notes(evidence: Evidence, found: Activation) -> tuple[str, ...]:
     elif found.given == "probabilities" and not found.position:
         effect = "with no logarithm the loss can be negative, and confident mistakes get little gradient"
     notes = [effect]
-    if found.other_uses and found.given == "probabilities":
-        op, stack = found.other_uses[0]
+    if (uses := _uses_of_values(evidence, found)) and found.given == "probabilities":
+        op, stack = uses[0]
         notes.append(f"`{op}` at {evidence.place(stack)} also uses the probabilities")
     if places := _other_consumers(evidence, found):
         notes.append(f"the same fault is at {', '.join(places)}")
@@ -157,6 +159,24 @@ def _other_consumers(evidence: Evidence, found: Activation) -> list[str]:
         if other.backpropagated and _cause(evidence, other) == cause
     )
     return [place for place in places if place != evidence.place(found.stack)]
+
+
+def _uses_of_values(evidence: Evidence, found: Activation) -> list[tuple[str, StackId]]:
+    """The other uses that a change of scale would affect. The index of a maximum stays the same."""
+    return [(op, stack) for op, stack in found.other_uses if op not in _RANKINGS or _keeps_values(evidence, stack)]
+
+
+def _keeps_values(evidence: Evidence, stack: StackId) -> bool:
+    """Whether the script may use the first part of a `(values, indices)` result."""
+    call = evidence.source.node_at(evidence.span(stack))
+    if call is None or evidence.stack(stack).library:
+        return True
+    match evidence.source.parent(call):
+        case ast.Subscript(slice=ast.Constant(value=1)) | ast.Attribute(attr="indices"):
+            return False
+        case ast.Assign(targets=[ast.Tuple(elts=[ast.Name(id=name), _])]):
+            return bool(reads(evidence.source.scope_of(call), name))
+    return True
 
 
 def _argument(evidence: Evidence, found: Activation) -> ast.expr | None:
@@ -183,7 +203,7 @@ def _advise(evidence: Evidence, found: Activation, argument: ast.expr | None) ->
         return PassAs(spelled(argument), span if is_at_hand else None, _keyword_for(found.given))
     if found.consumer == found.producer and span is not None and not found.is_changed:
         return RemoveSecondActivation(spelled(argument), found.consumer, span)
-    is_free = not found.other_uses and not found.position and found.producer in _SQUASHES
+    is_free = not _uses_of_values(evidence, found) and not found.position and found.producer in _SQUASHES
     if is_free and found.expected == "logits" and not _is_mixed(found):
         return RemoveActivation("", found.producer, found.consumer)
     if is_free and found.producer == "softmax" and not found.is_changed:

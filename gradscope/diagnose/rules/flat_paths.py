@@ -21,12 +21,13 @@ from gradscope.record.graph import Backward, Graph, Node, ParameterId
 from gradscope.record.places import Span
 from gradscope.remedies import Remedy
 from gradscope.remedies.paths import StraightThrough
+from gradscope.remedies.values import RsampleNormal
 
 MOST_FLAT_NODES = 8  # that are followed in one graph
 GRADIENTS_AFTER_WARM_UP = 3  # a warm-up may begin with a loss weight of zero
 
-_REMEDIES = {
-    "normal": "draw with `mean + std * torch.randn_like(mean)`, or with Normal(mean, std).rsample()",
+_REMEDIES: dict[str, Remedy | str] = {
+    "normal": RsampleNormal(""),
     "bernoulli": "use a straight-through estimator, `p + (p.bernoulli() - p).detach()`, or train through log_prob()",
     "poisson": "train through log_prob(), or use a smooth approximation",
     "div": "divide first, and round with a straight-through estimator: `q = a / b; q + (q.floor() - q).detach()`",

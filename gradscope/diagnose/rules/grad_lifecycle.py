@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -151,17 +152,19 @@ def _misdirected_clearing(evidence: Evidence, uncleared: Uncleared, owners: list
 
 
 def _repeated_clearing(evidence: Evidence, backward: Event) -> StackId | None:
-    """The clearing just before a backward call, if another line makes the very same call."""
-    events = [event for _, event in evidence.record.timeline]
-    if backward not in events[1:]:
-        return None
-    previous = events[events.index(backward, 1) - 1]
-    span = evidence.span(previous.stack)
-    if previous.kind != "clear" or not (text := evidence.source.text(span)):
-        return None
-    others = {evidence.span(event.stack) for event in events if event.kind == "clear"} - {span}
-    if any(evidence.source.text(other) == text for other in others):
-        return previous.stack
+    """The clearing just before a backward call, if another line makes the very same call.
+
+    A clearing that finds no gradients is not recorded, so the other line is looked for in the source.
+    """
+    for (_, previous), (_, event) in pairwise(evidence.record.timeline):
+        if event != backward or previous.kind != "clear":
+            continue
+        call = evidence.source.node_at(evidence.span(previous.stack))
+        if not isinstance(call, ast.Call):
+            return None
+        others = (node for node in ast.walk(evidence.source.scope_of(call)) if isinstance(node, ast.Call))
+        if any(other is not call and ast.dump(other) == ast.dump(call) for other in others):
+            return previous.stack
     return None
 
 

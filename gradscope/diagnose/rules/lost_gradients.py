@@ -6,6 +6,7 @@ import ast
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal
 
 from gradscope.diagnose import cuts
@@ -30,6 +31,7 @@ LEAST_ERASED_SHARE = 0.3
 _HOOKED = Excuse("dismissed", "a hook or a shared buffer sees the gradients of this call")
 _MOSTLY_USED = Excuse("dismissed", "most gradients of this call are used, so the others may be skipped on purpose")
 _FOR_CUT_WEIGHTS = Excuse("dismissed", "the call is meant for weights that are cut off from it, which is graph-cut")
+_FOR_IDLE_OPTIMIZER = Excuse("dismissed", "the call is meant for the next step, whose weights it does not reach")
 _MOVED = Excuse("dismissed", "the parameters are updated without the optimizer")
 _WATCHED = Excuse("note", "a hook or retain_grad() looks at the gradients on their way")
 _OUTSIDE_TRAINING = Excuse("note", "the call is outside the training loop, like a warm-up or a saliency map")
@@ -123,6 +125,7 @@ def _excuses_for_erasing(evidence: Evidence, call: CallSummary, erased: Erased, 
         (_HOOKED, any(record.parameters[index].exposed for index in call.parameters)),
         (_MOSTLY_USED, mostly_used),
         (_FOR_CUT_WEIGHTS, any(path.sources & unfed for path in cuts.observed(evidence, call.cuts))),
+        (_FOR_IDLE_OPTIMIZER, _precedes_idle_step(evidence, erased, unfed)),
     )
     if erased.way == "no-step":
         moved = any(record.parameters[index].moved for index in held.intersection(fates.erased))
@@ -131,6 +134,18 @@ def _excuses_for_erasing(evidence: Evidence, call: CallSummary, erased: Erased, 
         in_training = _in_loop_of(evidence, erased.backward, optimizer.stepped)
         excuses += excuses_that_hold((_WATCHED, record.watched), (_OUTSIDE_TRAINING, not in_training))
     return excuses
+
+
+def _precedes_idle_step(evidence: Evidence, erased: Erased, unfed: set[ParameterId]) -> bool:
+    """Whether the step right after a backward call is that of another optimizer, whose weights get no gradient.
+
+    An actor's loss fills the critic's gradients on its way, and it is right to erase those.
+    """
+    for (_, event), (_, following) in pairwise(evidence.record.timeline):
+        if event == Event("backward", erased.backward) and following.optimizer is not None:
+            held = evidence.held_by(following.optimizer)
+            return following.kind == "step" and bool(held) and held <= unfed
+    return False
 
 
 def _in_loop_of(evidence: Evidence, stack: StackId | None, step: StackId | None) -> bool:

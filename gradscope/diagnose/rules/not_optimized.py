@@ -189,7 +189,7 @@ def _originals_of(evidence: Evidence, parameter: Parameter, idle: set[ParameterI
     originals = set()
     for index, other in enumerate(evidence.record.parameters):
         replaced = other.name == parameter.name != "" and _is_abandoned(evidence, other)
-        if replaced or (index in idle and _are_twins(parameter, other)):
+        if replaced or (index in idle and are_twins(parameter, other)):
             originals.add(index)
     return frozenset(originals)
 
@@ -199,7 +199,7 @@ def _is_abandoned(evidence: Evidence, parameter: Parameter) -> bool:
     return any(optimizers[index].empty_steps > max(parameter.gradients, 1) for index in parameter.optimizers)
 
 
-def _are_twins(used: Parameter, idle: Parameter) -> bool:
+def are_twins(used: Parameter, idle: Parameter) -> bool:
     """Whether two parameters have the same place in the same model, or in copies of it."""
     same_place = used.name.removeprefix(used.model) == idle.name.removeprefix(idle.model)
     return (used.name == idle.name and bool(used.name)) or (same_place and used.shape == idle.shape)
@@ -386,7 +386,7 @@ def _detect_copies(evidence: Evidence) -> Iterator[Suspicion[ParameterId]]:
         (original, copy)
         for original in sorted(without_gradient(evidence))
         for copy in copies
-        if not evidence.ran_in_training(original) and _are_twins(record.parameters[copy], record.parameters[original])
+        if not evidence.ran_in_training(original) and are_twins(record.parameters[copy], record.parameters[original])
     ]
     if not pairs:
         return
@@ -440,6 +440,7 @@ RULES = (
         suspects="parameters that are in no optimizer",
         detect=lambda evidence: _suspicions(evidence, left_out=True),
         excuses=(HOOKED, MOVED, *KEPT_FIXED, LIBRARY_PART, WRITTEN_BY_HAND),
+        follows_from=(*_MISPLACED.follows_from, "follower-in-loss"),
     ),
     Rule(
         "not-optimized",

@@ -13,12 +13,14 @@ from gradscope.diagnose.phrases import listed, verb
 from gradscope.diagnose.respelling import is_read_later
 from gradscope.diagnose.starvation import cuts_before, lacking_gradient, without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict
-from gradscope.findings import Annotation, Finding
+from gradscope.findings import Annotation, Finding, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
-from gradscope.record.places import StackId
+from gradscope.record.places import Span, StackId
 from gradscope.remedies.results import AssignResult
+from gradscope.source.files import span_of
+from gradscope.source.syntax import text
 from gradscope.torch_errors import FailureKind, classify
 
 _BEHIND_A_CUT = Excuse("dismissed", "its output reaches the loss through a cut, which is graph-cut")
@@ -86,7 +88,8 @@ def _finding(evidence: Evidence, unused: Collection[ParameterId]) -> Finding:
     else:
         title = f"{who} {verb(owners, 'is', 'are')} in the optimizer, but never used"
         cause = evidence.site(born, f"`{owners[0]}` is created here, and never used", "born", None, creation)
-        sites, remedy = (), f"use {who} in the forward pass, or remove {verb(owners, 'it', 'them')}"
+        sites = some(_repeated_sibling(evidence, creation or evidence.span(born)))
+        remedy = f"use {who} in the forward pass, or remove {verb(owners, 'it', 'them')}"
     annotation = Annotation("unused", f"{', '.join(owners[:3])}: not in the loss", cause.span if cause else None)
     return Finding(
         "unused-parameter",
@@ -100,6 +103,28 @@ def _finding(evidence: Evidence, unused: Collection[ParameterId]) -> Finding:
         parameters=tuple(sorted(unused)),
         excerpt=evidence.excerpt(next(iter(evidence.kept_calls), None), annotation),
     )
+
+
+def _repeated_sibling(evidence: Evidence, creation: Span | None) -> Site | None:
+    """The second call, in one method, of a layer that is made just like the unused one, as after copy and paste."""
+    made = evidence.source.statement_at(creation)
+    owner = evidence.source.enclosing(made, ast.ClassDef)
+    if creation is None or owner is None or not isinstance(made, ast.Assign):
+        return None
+    alike = {
+        text(statement.targets[0])
+        for statement in evidence.source.block_of(made)
+        if isinstance(statement, ast.Assign) and statement is not made and text(statement.value) == text(made.value)
+    }
+    for method in owner.body:
+        seen = set()
+        calls = [node for node in ast.walk(method) if isinstance(node, ast.Call) and text(node.func) in alike]
+        for call in sorted(calls, key=lambda node: (node.lineno, node.col_offset)):
+            if (layer := text(call.func)) in seen:
+                label = f"`{layer}` is made with the same arguments, and is called a second time here"
+                return evidence.site(None, label, "used", None, span_of(call, creation))
+            seen.add(layer)
+    return None
 
 
 def _assignment(evidence: Evidence, stack: StackId | None) -> AssignResult | None:

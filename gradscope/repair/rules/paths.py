@@ -14,10 +14,11 @@ from gradscope.remedies.paths import (
     StraightThrough,
     UnwrapParameter,
 )
-from gradscope.remedies.values import KeepTensor, RemoveDetach, Rsample, StackTensors
+from gradscope.remedies.values import KeepTensor, RemoveDetach, Rsample, RsampleNormal, StackTensors
 from gradscope.repair.aliases import risk_of_rebinding
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
+    NEW_LOSSES,
     SAME_FIRST_LOSS,
     AliasRisk,
     Candidate,
@@ -71,6 +72,17 @@ def reparameterize(context: RepairContext) -> Iterator[Candidate]:
     call = context.call("cut")
     if call is not None and isinstance(call.func, ast.Attribute) and call.func.attr == "sample":
         yield Candidate("draw with rsample()", [renamed(call.func, "rsample")], SAME_FIRST_LOSS)
+
+
+def reparameterize_normal(context: RepairContext) -> Iterator[Candidate]:
+    call = context.node
+    if not isinstance(call, ast.Call) or text(call.func) != "torch.normal":
+        return
+    arguments = dict(zip(("mean", "std", "size"), call.args, strict=False))
+    arguments.update({keyword.arg or "": keyword.value for keyword in call.keywords})
+    if arguments.keys() == {"mean", "std"}:  # rsample() takes no generator
+        edit = Replace(call, "torch.distributions.Normal($0, $1).rsample()", (arguments["mean"], arguments["std"]))
+        yield Candidate("draw with rsample()", [edit], NEW_LOSSES)
 
 
 def rebind_instead_of_data(context: RepairContext) -> Iterator[Candidate]:
@@ -177,6 +189,7 @@ RULES = {
     RemoveDetach: (unwrap_loss, remove_cut),
     StackTensors: (unwrap_loss, stack_tensors),
     Rsample: (reparameterize,),
+    RsampleNormal: (reparameterize_normal,),
     RebindInsteadOfData: (rebind_instead_of_data,),
     UnwrapParameter: (unwrap_parameter,),
     EnableGrad: (enable_grad,),
