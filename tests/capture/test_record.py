@@ -231,6 +231,24 @@ def test_a_later_cell_is_an_iteration_only_if_it_trains(last_cell, iterations):
     assert result.record.iterations == iterations
 
 
+def test_what_a_library_builds_before_it_calls_the_model_belongs_to_that_iteration():
+    result = run("""
+        import sysconfig
+        sampler = '''
+        def sample(model, positions):
+            for _ in range(5):
+                positions = [position.detach().requires_grad_() for position in positions]
+                energy = model(positions[0].exp())
+                positions = torch.autograd.grad(energy, positions)
+        '''
+        exec(compile(sampler, sysconfig.get_path("purelib") + "/sampler.py", "exec"))
+        sample(lambda spread: spread.sin().sum(), [torch.ones(3)])
+    """)
+    assert_quiet(result)
+    assert result.record.iterations == 5
+    assert {node.age for graph in result.record.graphs for node in graph.nodes} == {0}
+
+
 def test_a_module_that_a_library_generates_is_not_the_users():
     result = run("""
         import importlib.util, tempfile

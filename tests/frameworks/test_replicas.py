@@ -136,7 +136,8 @@ for _ in range(4):
 PAGE = re.findall(r"```python\n(.*?)```", (files("gradscope") / "explanations/unsynced-gradients.md").read_text(), re.S)
 SAMPLE = (TESTS.parent / "sample_models/ddp_module_call.py").read_text() + "train(dist.get_rank(), '')\n"
 TABLES = [*programs(FAULTS_ON_RANKS), *programs(CORRECT_ON_RANKS)]
-SOURCES = [SAMPLE, *PAGE, *(PRELUDE + SETUP + case.values[0] for case in TABLES)]
+SAMPLE_AS_ADVISED = SAMPLE.replace("model.module(x)", "model(x)")
+SOURCES = [SAMPLE, SAMPLE_AS_ADVISED, *PAGE, *(PRELUDE + SETUP + case.values[0] for case in TABLES)]
 
 
 @pytest.fixture(scope="module")
@@ -173,3 +174,10 @@ def test_the_sample_and_its_patch(runs):
     finding = assert_explained(runs[SAMPLE], "unsynced-gradients")
     context = RepairContext(finding, runs[SAMPLE].report.records[finding.record])
     assert [candidate.summary for candidate in candidates(context)] == ["call `model` itself"]
+
+
+def test_the_help_of_the_sample_removes_its_fault(runs):
+    assert "call `model`" in runs[SAMPLE].alarms[0].help
+    assert_quiet(runs[SAMPLE_AS_ADVISED])
+    for record in runs[SAMPLE_AS_ADVISED].report.records:
+        assert [parameter.moved for parameter in record.parameters] == [True, True]
