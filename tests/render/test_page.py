@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from gradscope.findings import Annotation
+
 from .builders import blocks_record, hostile_report, report_of, stale_report
 
 expect = pytest.importorskip("playwright.sync_api", reason="playwright is not installed").expect
@@ -191,3 +193,21 @@ def test_a_folded_module_says_whose_bytes_it_counts(open_page):
     page.click("#canvas .folded")
     expect(page.locator("#details")).to_contain_text("and 5 more like it")
     expect(page.locator("#details")).to_contain_text("2.25 KiB in 6 blocks, 384 B in each")
+
+
+def test_findings_with_no_graph_leave_the_first_screen_to_the_tables(open_page, width):
+    report = stale_report()
+    page = open_page(report_of(report.records[0], replace(report.findings[0], excerpt=None)), width)
+    assert page.locator(".explorer").bounding_box()["height"] < 100
+    page.click("#no-graph a")
+    expect(page.locator("#canvas .root")).to_be_in_viewport()
+    expect(page.locator("#fit")).to_be_visible()
+
+
+def test_the_graph_of_a_leak_says_that_it_is_a_snapshot_wherever_it_opens(open_page):
+    report = stale_report()
+    finding = report.findings[0]
+    held = replace(finding.excerpt, annotations=(Annotation("holder", "total", node=0),))
+    page = open_page(report_of(report.records[0], replace(finding, excerpt=held)))
+    expect(page.locator("#graph-remarks")).to_contain_text("A snapshot")
+    expect(page.locator("#graph-remarks")).to_be_in_viewport()

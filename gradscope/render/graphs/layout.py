@@ -19,6 +19,8 @@ _CHILD = Path(__file__).with_name("bundled_dot.py")
 _SVG = re.compile(rb"<svg\b.*?</svg>", re.DOTALL)
 # Graphviz's comments and tooltips hold only our internal names.
 _CLUTTER = re.compile(rb"<!--.*?-->\n?|<title>.*?</title>\n?", re.DOTALL)
+# An older Graphviz lets the viewer drop the space between two fonts of one line.
+_PLAIN_TEXT = re.compile(rb"<text (?![^>]*xml:space)")
 
 
 @dataclass(frozen=True)
@@ -68,4 +70,5 @@ def _command() -> list[str] | None:
 
 
 def _svgs(output: bytes) -> list[bytes]:
+    output = _PLAIN_TEXT.sub(b'<text xml:space="preserve" ', output)
     return [_CLUTTER.sub(b"", svg) + b"\n" for svg in _SVG.findall(output)]

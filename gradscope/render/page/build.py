@@ -105,6 +105,7 @@ def _view_data(report: Report, view: View, svg: str, lines: LineTable) -> dict[s
         "module": view.module,
         "svg": svg,
         "focus": _focus(view.picture),
+        "remarks": " ".join(view.picture.remarks),
         "boxes": [box_data(box, record, view.record, lines) for box in view.picture.boxes],
         "groups": [_group_data(path) for path in view.picture.groups()],
     }

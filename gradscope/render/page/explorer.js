@@ -46,6 +46,8 @@ class Explorer {
     Object.assign(this, { view, line: null });
     this.canvas.innerHTML = view.svg;
     byId("no-graph").hidden = Boolean(view.svg);
+    // The picture has them too, at an edge that a large one opens without.
+    Object.assign(byId("graph-remarks"), { textContent: view.remarks ?? "", hidden: !view.remarks });
     byId("whole").hidden = view.module === null;
     view.groups.forEach((group, index) => {
       if (!group || !this.moduleView(group.around)) return;

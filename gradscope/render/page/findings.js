@@ -41,7 +41,9 @@ function goTo(finding) {
   revealCard(finding);
   const target = cards[finding] ?? byId("graph");
   target.focus({ preventScroll: true });
-  (getComputedStyle(byId("graph")).getPropertyValue("--stacked") ? target : byId("graph")).scrollIntoView({ block: "nearest" });
+  const isStacked = getComputedStyle(byId("graph")).getPropertyValue("--stacked");
+  const part = cards[finding] ?? document.querySelector(".explorer");
+  (isStacked ? part : byId("graph")).scrollIntoView({ block: "nearest" });
 }
 
 function followAddress() {
