@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.phrases import listed, verb
-from gradscope.diagnose.rules.not_optimized import TOPIC, are_twins
+from gradscope.diagnose.rules.not_optimized import TOPIC
 from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Rule, Suspicion, Verdict
+from gradscope.diagnose.unapplied import are_twins
 from gradscope.findings import Finding
 from gradscope.record.graph import ParameterId
 from gradscope.record.places import Span

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from gradscope.diagnose.conversions import converted_attribute
 from gradscope.diagnose.evidence import Evidence, gather, some
@@ -15,12 +14,13 @@ from gradscope.diagnose.mistaken_steps import mistaken_step, only_backward_for
 from gradscope.diagnose.phrases import listed, named, verb
 from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
+from gradscope.diagnose.unapplied import Unapplied, Way, are_twins, why_unapplied
 from gradscope.diagnose.uses import any_use
 from gradscope.findings import Finding, GraphExcerpt, Highlight, Site
 from gradscope.quantities import counted
 from gradscope.record.facts import Failure
 from gradscope.record.graph import ParameterId
-from gradscope.record.places import Span, StackId
+from gradscope.record.places import StackId
 from gradscope.record.training import Parameter
 from gradscope.remedies import Remedy
 from gradscope.remedies.gradients import AddStep, RegisterModules, StepOwnOptimizer
@@ -39,11 +39,6 @@ _INPUT = Excuse("dismissed", "the tensor is not an nn.Parameter, and inputs ofte
 _WRAPS_COMPUTED = Excuse("dismissed", "nn.Parameter wraps a value that trained weights compute, which is graph-cut")
 _NEVER_CLEARED = Excuse("note", "the optimizer never clears the gradients either, so it may not be meant to run yet")
 _FOLLOWER = Excuse("note", "the script copies another model's weights into it, as for a target network")
-
-Way = Literal[
-    "gathered", "detached-alias", "unregistered", "converted", "input", "no-step", "other-step", "late", "other-copy",
-    "left-out",
-]  # fmt: skip
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -64,16 +59,6 @@ def explain(evidence: Evidence, failure: Failure) -> Finding | None:
     )
 
 
-@dataclass(frozen=True)
-class Unapplied:
-    """Why no optimizer applies a parameter's gradients."""
-
-    way: Way
-    optimizer: int  # that should
-    span: Span | None  # the line to change
-    originals: frozenset[ParameterId] = frozenset()  # what an optimizer holds in the parameter's place
-
-
 def _suspicions(evidence: Evidence, left_out: bool) -> Iterator[Suspicion[Unapplied]]:
     """Parameters that get gradients and that no step applies, grouped by the reason."""
     record = evidence.record
@@ -83,7 +68,7 @@ def _suspicions(evidence: Evidence, left_out: bool) -> Iterator[Suspicion[Unappl
         parameter = status.facts
         if status.stepped or parameter.differentiated or not parameter.gradients:
             continue
-        unapplied = _classify(evidence, index, idle)
+        unapplied = why_unapplied(evidence, index, idle)
         if (unapplied.way == "left-out") == left_out:
             group = replace(unapplied, originals=frozenset()), _excuses(evidence, index, unapplied)
             groups.setdefault(group, {})[index] = unapplied.originals
@@ -142,97 +127,6 @@ def _is_part_of_forward(evidence: Evidence, stack: StackId) -> bool:
     """Whether a line runs in a module's call or binds a local name, rather than replacing a module's weight."""
     targets = targets_of(evidence.source.statement_at(evidence.span(stack)))
     return bool(evidence.stack(stack).module) or all(isinstance(target, ast.Name) for target in targets)
-
-
-def _classify(evidence: Evidence, index: ParameterId, idle: set[ParameterId]) -> Unapplied:
-    record, stepping = evidence.record, evidence.stepping_optimizers
-    parameter = record.parameters[index]
-    for copy, other in enumerate(record.parameters):
-        if other.gathered_from == index and not parameter.optimizers:
-            span = evidence.span(record.optimizers[other.optimizers[0]].born)
-            return Unapplied("gathered", other.optimizers[0], span, frozenset({copy}))
-    originals = _originals_of(evidence, parameter, idle)
-    if originals:
-        optimizer = record.parameters[min(originals)].optimizers[0]
-    else:  # not the optimizer of a later training
-        optimizer = ([at for at in stepping if record.optimizers[at].born_order <= parameter.used_order] or stepping)[
-            -1
-        ]
-    if parameter.alias_of is not None:
-        events = [event for history in evidence.histories[index] for event in history.events]
-        span = evidence.span(events[0].stack if events else parameter.born)
-        return Unapplied("detached-alias", optimizer, span, frozenset({parameter.alias_of}))
-    if parameter.unregistered and parameter.instances == 1:
-        store = evidence.store(parameter.born, [parameter.unregistered])
-        return Unapplied("unregistered", optimizer, store.span if store else evidence.span(parameter.born))
-    if not parameter.name and not parameter.optimizers and converted_attribute(evidence, parameter):
-        return Unapplied("converted", optimizer, evidence.span(parameter.born))
-    if not parameter.declared and not originals:
-        return Unapplied("input", optimizer, evidence.span(parameter.born))
-    if parameter.optimizers:
-        unused = parameter.optimizers[0]
-        if step := mistaken_step(evidence, unused):
-            return Unapplied("other-step", unused, evidence.span(step.stack))
-        created = evidence.stack(record.optimizers[unused].born)
-        span = evidence.assignment_of(evidence.optimizer_name(unused), created.frames)
-        return Unapplied("no-step", unused, span or created.span)
-    is_late = parameter.born_order > record.optimizers[optimizer].born_order
-    if is_late and (originals or parameter.instances > 1 or _model_is_optimized(evidence, parameter)):
-        replaced = {at for at in idle if _is_replaced_by(record.parameters[at], parameter)}
-        return Unapplied("late", optimizer, _late_creation(evidence, parameter, optimizer), originals | replaced)
-    way: Way = "other-copy" if originals else "left-out"
-    return Unapplied(way, optimizer, evidence.span(record.optimizers[optimizer].born), originals)
-
-
-def _originals_of(evidence: Evidence, parameter: Parameter, idle: set[ParameterId]) -> frozenset[ParameterId]:
-    """The parameters that an optimizer holds in the place of this one."""
-    originals = set()
-    for index, other in enumerate(evidence.record.parameters):
-        replaced = other.name == parameter.name != "" and _is_abandoned(evidence, other)
-        if replaced or (index in idle and are_twins(parameter, other)):
-            originals.add(index)
-    return frozenset(originals)
-
-
-def _is_abandoned(evidence: Evidence, parameter: Parameter) -> bool:
-    optimizers = evidence.record.optimizers
-    return any(optimizers[index].empty_steps > max(parameter.gradients, 1) for index in parameter.optimizers)
-
-
-def are_twins(used: Parameter, idle: Parameter) -> bool:
-    """Whether two parameters have the same place in the same model, or in copies of it."""
-    same_place = used.name.removeprefix(used.model) == idle.name.removeprefix(idle.model)
-    return (used.name == idle.name and bool(used.name)) or (same_place and used.shape == idle.shape)
-
-
-def _is_replaced_by(old: Parameter, new: Parameter) -> bool:
-    """Whether the old parameter's layer has left the model, or lies on one path with the new one's."""
-    old_layer, new_layer = old.name.rpartition(".")[0] + ".", new.name.rpartition(".")[0] + "."
-    return not old.name or new_layer.startswith(old_layer) or old_layer.startswith(new_layer)
-
-
-def _model_is_optimized(evidence: Evidence, parameter: Parameter) -> bool:
-    others = evidence.record.parameters
-    return bool(parameter.model) and any(other.optimizers and other.model == parameter.model for other in others)
-
-
-def _late_creation(evidence: Evidence, parameter: Parameter, optimizer: int) -> Span | None:
-    """The line that adds a parameter: the one beside the optimizer's, unless training is under way by then."""
-    created, optimizer_frames = (
-        evidence.stack(parameter.born),
-        evidence.stack(evidence.record.optimizers[optimizer].born).frames,
-    )
-    frames = [span for span in created.frames if span.function not in ("__init__", "<listcomp>")]
-    trained_before = any(call.order < parameter.born_order for call in evidence.record.calls)
-    in_training = set(evidence.loops(parameter.born)) & set(
-        evidence.loops(evidence.record.optimizers[optimizer].stepped)
-    )
-    if not (trained_before or in_training or created.module or parameter.instances > 1):
-        stepped = evidence.stack(evidence.record.optimizers[optimizer].stepped).frames
-        for span in frames:
-            if span not in optimizer_frames and span not in stepped:
-                return span
-    return evidence.assignment_of(parameter.name, frames[::-1]) or next(reversed(frames), created.span)
 
 
 @dataclass(frozen=True)
