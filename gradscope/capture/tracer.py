@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import ClassVar, Protocol
@@ -295,8 +295,8 @@ class Tracer:
     def fact_count(self) -> int:
         """Grows whenever a new snapshot could hold a new finding."""
         record = self._context.record
-        lists = (record.failures, record.nonfinite, record.hidden_writes, record.kept_gradients)
-        return sum(len(facts) for facts in lists) + self._reuses.count + self._holders.searches
+        lists: tuple[Sized, ...] = (record.failures, record.nonfinite, record.hidden_writes, record.kept_gradients)
+        return sum(map(len, lists)) + self._reuses.count + self._holders.searches
 
     def snapshot_without_waiting(self) -> Record:
         """A snapshot that reads nothing from a device, which may be stuck."""

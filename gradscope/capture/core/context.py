@@ -6,6 +6,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -23,13 +24,22 @@ ReasonToLeave = Literal["step", "zero_grad", "compiled", "new thread", "quiet"]
 MOST_INTERNAL_ERRORS = 100  # after these the tracer only passes calls on
 
 
+@dataclass(slots=True)
+class RunningOperation:
+    """It is set twice for each operation, which on a thread-local object would cost ten times as much."""
+
+    site: CallSite | None = None
+
+
 class ThreadState(threading.local):
-    site: CallSite | None = None  # of the operation that is running
     grad_mode_switch: CallSite | None = None  # where grad mode was turned off
     cuts_under_switch = 0  # the bits of the cuts made since then
     stepping: int | None = None  # the optimizer whose step is running
     observer_left_for: ReasonToLeave | None = None  # why the observer is off this thread's stack of modes
     compiled_call = 0  # the id of the frame that entered a compiled function
+
+    def __init__(self) -> None:
+        self.running = RunningOperation()
 
 
 class Context:

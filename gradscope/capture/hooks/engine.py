@@ -119,8 +119,8 @@ class Engine:
         return result
 
     def _run(self, call: BackwardCall | None, engine: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        thread = self._context.thread
-        outer_site, thread.site = thread.site, None
+        running = self._context.thread.running
+        outer_site, running.site = running.site, None
         self._clock.backward_depth += 1
         Stamp.shown.clear()
         is_compiled = internals.is_compiled_autograd_on()  # it would trace the observer, and may refuse anomaly mode
@@ -133,7 +133,7 @@ class Engine:
             if restore_modes:
                 restore_modes()
             self._clock.backward_depth -= 1
-            thread.site = outer_site
+            running.site = outer_site
 
     def _begin(self, site: CallSite, outputs: Any, arguments: dict[str, Any]) -> BackwardCall:
         self._clock.tick()
@@ -206,6 +206,8 @@ class Engine:
 
     def _being_filled(self, call: BackwardCall) -> set[Leaf]:
         """The leaves that other threads' calls fill. The engine writes `.grad` without the GIL, so a read can crash."""
+        if not self._running:
+            return set()
         enclosing = self._enclosing_call() if call.nested else None
         others = [other for other in list(self._running.values()) if other is not enclosing]
         return {leaf for other in others for leaf, _ in (*other.receivers, *other.nested_receivers)}

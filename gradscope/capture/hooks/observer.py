@@ -104,7 +104,7 @@ class Observer(TorchFunctionMode):
                 if _asks_to_write(kwargs):
                     return self._observe(operation, func, types, args, kwargs, caller)
                 operands = (*args, *kwargs.values())
-            clock, thread = self._clock, self._thread
+            clock, running = self._clock, self._thread.running
             seen_tensor_ids = clock.seen_tensor_ids
             has_news = False  # in an operand that this forward phase has not seen yet
             for operand in operands:
@@ -118,8 +118,8 @@ class Observer(TorchFunctionMode):
                     has_news = True
 
             clock.order += 1
-            nodes, outer = clock.nodes, thread.site
-            thread.site = site
+            nodes, outer = clock.nodes, running.site
+            running.site = site
             try:
                 result = (site.relay if running_debugger() is None else plain_relay)(func, args, kwargs)
             except RuntimeError as error:
@@ -127,7 +127,7 @@ class Observer(TorchFunctionMode):
                 self._context.guarded(self._failures.in_operation, error, operation.name, site, tensors, False)
                 raise
             finally:
-                thread.site = outer
+                running.site = outer
 
             watch = operation.watch
             if watch is not None and watch.due.get(site, 0) <= clock.iteration:
@@ -163,7 +163,7 @@ class Observer(TorchFunctionMode):
         if operation.writes and caller is not None and caller.f_code is _BATCH_NORM:
             return func(*args, **kwargs)  # its only visible write is to its counter, which no node saves
 
-        clock, thread, loop = self._clock, self._thread, self._loop
+        clock, running, loop = self._clock, self._thread.running, self._loop
         before: Before | None = None
         try:
             site = self._locate(caller)
@@ -187,8 +187,8 @@ class Observer(TorchFunctionMode):
             loop.announce()
 
         clock.order += 1
-        nodes, outer = clock.nodes, thread.site
-        thread.site = site
+        nodes, outer = clock.nodes, running.site
+        running.site = site
         relay = site.relay if running_debugger() is None else plain_relay
         try:
             result = relay(func, args, kwargs)
@@ -196,7 +196,7 @@ class Observer(TorchFunctionMode):
             self._context.guarded(self._failures.in_operation, error, operation.name, site, tensors, writes)
             raise
         finally:
-            thread.site = outer
+            running.site = outer
 
         watch = operation.watch
         if watch is not None and watch.due.get(site, 0) <= clock.iteration:

@@ -124,7 +124,7 @@ class Stamper:
             try:
                 if suspension.depth:
                     return []
-                site = thread.site
+                site = thread.running.site
                 if site is None:
                     if context.quiet or torch.fx.traceback.has_preserved_node_meta():
                         return original()

@@ -13,7 +13,8 @@ from gradscope.process.tracebacks import RELAY_NAME
 
 Relay = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-plain_relay: Relay = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 - it must be one line
+# It must be one line. An empty dict of keywords would be copied, and then searched by torch.
+plain_relay: Relay = lambda call, args, kwargs: call(*args, **kwargs) if kwargs else call(*args)  # noqa: E731
 _WARNING_GLOBALS = ("__name__", "__warningregistry__")
 
 if sys.version_info >= (3, 12):

@@ -64,7 +64,8 @@ class CallSite:
         return sys.getrefcount(self.freed) - self._unheld
 
     def live_nodes(self) -> int:
-        return self.nodes_with_saved() + self.freed_nodes() + sys.getrefcount(self.accumulating) - self._unheld
+        count = sys.getrefcount
+        return count(self.with_saved) + count(self.freed) + count(self.accumulating) - 3 * self._unheld
 
 
 class CallSites:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import cmath
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ from gradscope.capture.torchapi.transfers import may_wait
 from gradscope.capture.torchapi.transfers import read as read
 from gradscope.capture.torchapi.transfers import read_later as read_later
 
-_HALF = (torch.float16, torch.bfloat16)
+_HALF = frozenset({torch.float16, torch.bfloat16})
+_is_cpu, _dtype_of = attrgetter("is_cpu"), attrgetter("dtype")
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -106,8 +108,8 @@ def norms(values: list[Tensor]) -> list[float]:
     """The L2 norms of tensors that `readable` gave."""
     if not values:
         return []
-    if all(tensor.is_cpu and tensor.dtype not in _HALF for tensor in values):
-        return [norm.item() for norm in internals.foreach_norm(values)]
+    if all(map(_is_cpu, values)) and _HALF.isdisjoint(map(_dtype_of, values)):
+        return list(map(Tensor.item, internals.foreach_norm(values)))
     on_device: dict[int, Tensor] = {}
     for indices in _by_device_and_dtype(values):
         group = [values[index] for index in indices]
