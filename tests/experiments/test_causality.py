@@ -141,7 +141,8 @@ F.mse_loss(model(states[:-1]), states[1:]).backward()
 === a table that was resized | passed
 print(embed.weight.sum())
 embed.weight.data = torch.randn(2 * V, D)
-learn(embed(inputs + V))
+head = nn.Linear(D, 2 * V)
+learn(embed(inputs + V), targets + V)
 === left padding | passed
 tokens[:2, :7] = 0
 allowed = causal & (inputs != 0)[:, None]
