@@ -258,13 +258,14 @@ def _describe(evidence: Evidence, verdict: Verdict[Divergence]) -> Finding:
         sites = some(_wrapping(evidence, divergence.wrapper))
     spelled = evidence.source.names_in(cause.span if cause else None)[:3]
     call = called_name(evidence.source.node_at(cause.span if cause else None))
+    example = evidence.parameter_name(min(verdict.parameters))
     return Finding(
         verdict.code,
         verdict.severity,
         f"the gradients of {listed(owners)} are not averaged across ranks: {why}",
         cause,
         sites,
-        gather(owners[:3], "no_sync" if divergence.reason == "no-sync" else call, spelled, wrapper),
+        gather(owners[:3], "no_sync" if divergence.reason == "no-sync" else call, spelled, wrapper, example),
         remedy,
         (f"after step {divergence.step:,}, {verb(owners, 'its', 'their')} weights differ between the ranks",),
     )
