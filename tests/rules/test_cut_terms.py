@@ -158,7 +158,7 @@ def objective():
     weight = q.sample()  # cause
     return F.mse_loss(x @ weight, y) + kl_divergence(q, Normal(0.0, 1.0)).sum()
 train(torch.optim.SGD([mu, rho], 0.1), objective)
-=== torch.normal beside a KL term | graph-cut | z | randn_like
+=== torch.normal beside a KL term | graph-cut | z | .rsample()
 encoder, decoder = mlp(8), mlp(4)
 def objective():
     mu, logvar = encoder(x).chunk(2, 1)
@@ -566,13 +566,13 @@ train(torch.optim.SGD([*net.parameters(), alpha], 0.1), objective)
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(FAULTS)))
+@pytest.mark.parametrize(("body", "expected"), programs(FAULTS))
 def test_fault(body, expected):
     result = run(body, prelude=PRELUDE + HELPERS)
     assert result.error is None
     assert_explained(result, *expected)
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(CORRECT)))
+@pytest.mark.parametrize(("body", "expected"), programs(CORRECT))
 def test_correct_program(body, expected):
     assert_quiet(run(body, prelude=PRELUDE + HELPERS))

@@ -338,7 +338,7 @@ for _ in range(4):
     parts = [F.mse_loss(model(row), target) for row, target in zip(x, y)]
     loss = torch.Tensor(parts).requires_grad_().mean()  # cause
     opt.zero_grad(); loss.backward(); opt.step()
-=== torch.normal around a learned mean | graph-cut | encoder | randn_like
+=== torch.normal around a learned mean | graph-cut | encoder | .rsample()
 encoder, decoder = mlp(4), mlp()
 opt = sgd(encoder, decoder)
 for _ in range(4):
@@ -420,7 +420,7 @@ train()
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("body", "expected"), list(programs(FAULTS)))
+@pytest.mark.parametrize(("body", "expected"), programs(FAULTS))
 def test_silent_fault(body, expected):
     assert_explained(run(body), *expected)
 
