@@ -115,7 +115,9 @@ def programs(table):
     """Split a text of programs, each under a line `=== title | code | a name | a part of the advice`."""
     import pytest
 
+    cases = []
     for part in textwrap.dedent(table).split("=== ")[1:]:
         header, _, body = part.partition("\n")
         title, *expected = (field.strip() for field in header.split("|"))
-        yield pytest.param(body, expected, id=title)
+        cases.append(pytest.param(body, expected, id=title))
+    return cases

@@ -345,7 +345,7 @@ outer()
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("body", "_expected"), list(programs(PROGRAMS)))
+@pytest.mark.parametrize(("body", "_expected"), programs(PROGRAMS))
 def test_same_output(body, _expected):
     if "torch.jit" in body and not hasattr(torch.jit, "trace"):
         pytest.skip("this torch has no TorchScript")

@@ -61,7 +61,7 @@ for _ in range(2):
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(LOOPS)))
+@pytest.mark.parametrize(("body", "expected"), programs(LOOPS))
 def test_iterations(body, expected):
     assert run(body).record.iterations == int(expected[0])
 
@@ -199,7 +199,7 @@ for step in range(40 * COUNT):
 """
 
 
-@pytest.mark.parametrize(("body", "_expected"), list(programs(REPEATED)))
+@pytest.mark.parametrize(("body", "_expected"), programs(REPEATED))
 def test_the_tables_stop_growing(body, _expected):
     short, long = (run(body.replace("COUNT", count)).record for count in "24")
     check_references(long)

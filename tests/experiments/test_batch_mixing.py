@@ -102,11 +102,11 @@ head(torch.randn(D)).square().sum().backward()
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(MIXED)))
+@pytest.mark.parametrize(("body", "expected"), programs(MIXED))
 def test_mixed(body, expected):
     assert_explained(checked(body, SETUP), "batch-mixing", advice=expected[0])
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(CORRECT)))
+@pytest.mark.parametrize(("body", "expected"), programs(CORRECT))
 def test_not_mixed_by_mistake(body, expected):
     assert_row(checked(body, SETUP), "sample mixing", *expected)

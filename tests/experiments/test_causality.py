@@ -183,11 +183,11 @@ learn(h + traced(h.flip(1)))
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(LEAKS)))
+@pytest.mark.parametrize(("body", "expected"), programs(LEAKS))
 def test_leak(body, expected):
     assert_explained(checked(body, SETUP), "future-leak", advice=expected[0])
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(CORRECT)))
+@pytest.mark.parametrize(("body", "expected"), programs(CORRECT))
 def test_no_leak(body, expected):
     assert_row(checked(body, SETUP), "causality", *expected)

@@ -111,12 +111,12 @@ learn(checkpoint(torch.tanh, a, use_reentrant=True))
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(WRONG)))
+@pytest.mark.parametrize(("body", "expected"), programs(WRONG))
 def test_wrong(body, expected):
     assert expected[0] in assert_explained(checked(body, SETUP), "custom-function", "Custom").title
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(NOT_WRONG)))
+@pytest.mark.parametrize(("body", "expected"), programs(NOT_WRONG))
 def test_not_wrong(body, expected):
     assert_row(checked(body, SETUP), "custom backward", *expected)
 

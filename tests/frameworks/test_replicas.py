@@ -154,12 +154,12 @@ def runs(tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(FAULTS_ON_RANKS)))
+@pytest.mark.parametrize(("body", "expected"), programs(FAULTS_ON_RANKS))
 def test_fault(runs, body, expected):
     assert assert_explained(runs[PRELUDE + SETUP + body], *expected).ranks == (0, 1)
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(CORRECT_ON_RANKS)))
+@pytest.mark.parametrize(("body", "expected"), programs(CORRECT_ON_RANKS))
 def test_look_alike(runs, body, expected):
     result = runs[PRELUDE + SETUP + body]
     assert_quiet(result)

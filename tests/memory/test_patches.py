@@ -89,7 +89,7 @@ def test_checkpoints_lower_a_transformers_peak_by_a_third(tmp_path):
     assert patch["step_seconds"] > 0
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(_helped)))
+@pytest.mark.parametrize(("body", "expected"), programs(_helped))
 def test_the_best_patch_fits_the_program(tmp_path, body, expected):
     measured = measure(tmp_path, body, patches=True)
     assert measured.answer["patches"], measured.messages

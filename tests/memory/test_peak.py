@@ -72,7 +72,7 @@ def test_the_peak_of_training_is_the_allocators(tmp_path, name):
     assert sum(sizes) == pytest.approx(answer["peak_bytes"], rel=0.02)
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(_others)))
+@pytest.mark.parametrize(("body", "expected"), programs(_others))
 def test_the_peak_is_found_in_any_phase(tmp_path, body, expected):
     answer = measure(tmp_path, body).answer
     assert answer["peak_bytes"] == pytest.approx(allocator_peak(tmp_path, body), rel=0.02)

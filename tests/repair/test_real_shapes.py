@@ -183,7 +183,7 @@ for _ in range(4):
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(PROGRAMS)))
+@pytest.mark.parametrize(("body", "expected"), programs(PROGRAMS))
 def test_help_and_patch(tmp_path, body, expected):
     added = [line for line in body.splitlines() if line.startswith("+")]
     outcome = repair(tmp_path, SETUP + "".join(f"{line}\n" for line in body.splitlines() if line not in added))

@@ -60,7 +60,7 @@ PROGRAMS = """
 """
 
 
-@pytest.mark.parametrize(("body", "_"), list(programs(PROGRAMS)))
+@pytest.mark.parametrize(("body", "_"), programs(PROGRAMS))
 def test_patch(tmp_path, body, _):
     lines = body.splitlines()
     expected = [line for line in lines if line.startswith("+")]

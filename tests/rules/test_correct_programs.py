@@ -326,6 +326,6 @@ for _ in range(8):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("body", "_expected"), list(programs(CORRECT)))
+@pytest.mark.parametrize(("body", "_expected"), programs(CORRECT))
 def test_correct_program(body, _expected):
     assert_quiet(run(body))

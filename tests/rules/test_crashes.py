@@ -324,7 +324,7 @@ out.sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("body", "expected"), list(programs(CRASHES)))
+@pytest.mark.parametrize(("body", "expected"), programs(CRASHES))
 def test_crash(body, expected):
     result = run(body)
     assert result.error is not None

@@ -53,7 +53,7 @@ for step in range(8):
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(LATE)))
+@pytest.mark.parametrize(("body", "expected"), programs(LATE))
 def test_late_nan(body, expected):
     finding = assert_explained(run(body), *expected)
     assert "iteration 6" in finding.title

@@ -46,7 +46,7 @@ for size in (1000, 1000, 1000, HUGE):
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(_failures)))
+@pytest.mark.parametrize(("body", "expected"), programs(_failures))
 def test_a_failed_allocation_is_explained(body, expected):
     assert assert_explained(run(body, prelude=HUGE), *expected).fatal
 

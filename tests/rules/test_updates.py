@@ -390,14 +390,14 @@ for _ in range(10):
 """
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(FAULTS)))
+@pytest.mark.parametrize(("body", "expected"), programs(FAULTS))
 def test_fault(body, expected):
     result = run(body)
     assert result.error is None
     assert_explained(result, *expected)
 
 
-@pytest.mark.parametrize(("body", "expected"), list(programs(CORRECT)))
+@pytest.mark.parametrize(("body", "expected"), programs(CORRECT))
 def test_look_alike(body, expected):
     assert_quiet(run(body))
 
