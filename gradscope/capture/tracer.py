@@ -165,7 +165,7 @@ class Tracer:
             reuses,
             overwrites,
             movement,
-            Gathers(clock, values, cuts),
+            Gathers(context, clock, values, cuts),
             Initialisation(clock, values, leaves),
             LearningRates(context, clock),
             effects,

@@ -34,6 +34,9 @@ class Cut(Struct, omit_defaults=True):
     straight_through: bool = False  # it was added back to the very value that it had been taken from
     unconfirmed: bool = False  # on a device: no result of this operation has been read as NaN or inf
     after: set[CutId] = set()  # of an escape: the cuts that the value already carried
+    local_in_loss: bool | None = (
+        None  # of a gather, if it was examined: a backward call reached the tensor that it sent
+    )
 
 
 class CallSummary(Struct, omit_defaults=True):

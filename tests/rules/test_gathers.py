@@ -53,6 +53,11 @@ def train(similarity="scale * plain(local) @ plain(local).T", sent="local", afte
         ({}, "`shards[dist.get_rank()] = local`"),
         ({"sent": "local.detach().contiguous()"}, "`shards[dist.get_rank()] = local`"),
         ({"similarity": "plain(local) @ plain(local).T"}, "`shards[dist.get_rank()] = local`"),
+        ({"similarity": "local @ plain(net(x.flip(1))).T"}, "`shards[dist.get_rank()] = local`"),
+        (
+            {"similarity": "(views := net(x.repeat(2, 1)).chunk(2))[0] @ plain(views[1]).T"},
+            "`shards[dist.get_rank()] = local`",
+        ),
         ({"similarity": "scale * flat(local) @ x.T"}, "torch.distributed.nn.functional.all_gather"),
     ],
 )
@@ -65,6 +70,10 @@ def test_only_gathered_copies_enter_the_term(changes, advice):
     [
         {"after": "shards[dist.get_rank()] = local"},
         {"similarity": "scale * local @ plain(local).T"},
+        {"similarity": "local @ plain(net(-x)).T", "sent": "local.clone()", "after": "shards[0] = local"},
+        {"similarity": "(views := net(x.repeat(2, 1)).chunk(2))[0] @ plain(views[1]).T", "after": "shards[0] = local"},
+        {"similarity": "local @ plain(net(-x).detach()).T"},
+        {"similarity": "local @ torch.no_grad()(plain)(net(-x)).T"},
         {"similarity": "scale * all_gather(local, dist.group.WORLD)[0] @ x.T"},
     ],
 )

@@ -106,7 +106,9 @@ def _detect_gathers(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
         for reach in terms:
             for cut_id in _gathers_in(evidence, reach):
                 cut = evidence.record.cuts[cut_id]
-                missed = (cut.sources - reached) & meant_to_train(evidence, call)
+                # An encoder that is shared with the queries is reached, and still gets no gradient as that of the keys.
+                unreached = cut.sources if cut.local_in_loss is False else cut.sources - reached
+                missed = unreached & meant_to_train(evidence, call)
                 if missed and reach.term.nodes:  # a term with no graph is reported as a constant
                     details = CutInLoss(CutPath(cut, missed), call, reach.cuts[cut_id], reach.name)
                     excuses = excuses_that_hold((SAME_CUT, cut.sources & without_gradient(evidence)))
@@ -118,7 +120,10 @@ def _gathers_in(evidence: Evidence, reach: TermReach) -> list[int]:
 
 
 def _describe_gather(evidence: Evidence, verdict: Verdict[CutInLoss]) -> Finding:
-    finding = _describe_missed_weights(evidence, verdict)
+    found = verdict.details
+    owners = listed(evidence.owners(found.path.sources))
+    harm = f"the term `{found.term}` does not train {owners} through the gathered tensor"
+    finding = describe_cut(evidence, found, harm, verdict.severity)
     return replace(finding, notes=("no result of all_gather has a grad_fn, not even this rank's own", *finding.notes))
 
 
