@@ -40,6 +40,7 @@ class WriteAfterStep(Struct, omit_defaults=True):
     # change; None if it did something else. It is 0 for a plain copy of those values.
     kept: list[float | None] = []
     used_before: bool = False  # a layer ran between the step and a measured write
+    perturbed: StackId | None = None  # a line that wrote to the same weights between a backward call and the step
 
 
 class Clip(Struct, omit_defaults=True):

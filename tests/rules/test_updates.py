@@ -182,6 +182,15 @@ for step in range(10):
     opt.zero_grad(); model(torch.randn(6, 4)).square().mean().backward(); opt.step()
     for kept, live in zip(average.parameters(), model.parameters()):
         live.data.mul_(0.01).add_(kept.data, alpha=0.99)  # cause
+=== perturbed weights restored after the step | update-lost | model | before the step
+model = mlp(); opt = sgd(model)
+for step in range(10):
+    saved, batch = copy.deepcopy(model.state_dict()), torch.randn(6, 4)
+    opt.zero_grad(); model(batch).square().mean().backward()
+    for p in model.parameters():
+        p.data.add_(p.grad, alpha=0.05)
+    opt.zero_grad(); model(batch).square().mean().backward(); opt.step()
+    model.load_state_dict(saved)  # cause
 === a dead ReLU | zero-gradient | first | bias
 first, last = nn.Linear(4, 8), nn.Linear(8, 1); opt = sgd(first, last)
 nn.init.constant_(first.bias, -20)
@@ -348,6 +357,16 @@ table = nn.Embedding(2000, 4); opt = torch.optim.AdamW(table.parameters(), 0.1);
 for step in range(12):
     opt.zero_grad(); table(torch.arange(2000)).square().mean().backward(); opt.step()
     table.weight.data[:1999] = start[:1999]
+=== signs of the weights for each pass, taken back before the step
+model = mlp(); opt = torch.optim.SGD(model.parameters(), lr=1e-4)
+for step in range(10):
+    real = [p.data.clone() for p in model.parameters()]
+    for p in model.parameters():
+        p.data.sign_()
+    opt.zero_grad(); model(x).square().mean().backward()
+    for p, values in zip(model.parameters(), real):
+        p.data.copy_(0.9999 * values)
+    opt.step()
 === weights clipped after each step
 model = mlp(); opt = torch.optim.RMSprop(model.parameters(), 0.01)
 for step in range(12):

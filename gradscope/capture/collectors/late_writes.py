@@ -40,6 +40,7 @@ class _Line:
     before: Tensor | None = None  # after the latest step
     earlier: tuple[Tensor, Tensor] | None = None  # before and after the first write that was sampled
     fingerprint: Tensor | None = None  # after the first write of all
+    at_backward: tuple[Tensor, Tensor] | None = None  # a sample and a fingerprint, at the first call since the step
 
 
 class LateWrites(OperationCollector):
@@ -52,6 +53,7 @@ class LateWrites(OperationCollector):
         self._lines: dict[CallSite, _Line] = {}
         self._layer_ran = False  # since the latest step
         self._backward_ran = True  # likewise
+        self._is_stepping = False
 
     def watches(self, name: str) -> bool:
         return name in _LAYERS
@@ -62,6 +64,10 @@ class LateWrites(OperationCollector):
 
     def weights_written(self, weights: list[Leaf], site: CallSite) -> None:
         if self._backward_ran:  # such a write is part of the update, or perturbs the weights for one pass
+            if not self._is_stepping:
+                for written in self._lines.values():
+                    if written.leaf in weights:
+                        written.facts.perturbed = site.id
             return
         line = self._lines.get(site) or self._add_line(weights, site)
         if line is None:
@@ -77,20 +83,25 @@ class LateWrites(OperationCollector):
             line.leaf = max([line.leaf, *filter(_is_learning, weights)], key=lambda leaf: len(leaf.facts.shape))
 
     def before_backward(self, call: BackwardCall) -> None:
+        if not self._backward_ran:
+            for line in self._lines.values():
+                if line.has_written and line.measured < MEASURED_WRITES:
+                    line.at_backward = _digest(line.leaf)
         self._backward_ran = True
 
     def step_begins(self, step: OptimizerStep) -> None:
         """Measure only now, since a write may be taken back before the step, as with binary weights."""
+        self._is_stepping = True
         for line in self._lines.values():
             if line.facts.optimizer == step.id and line.has_written and line.measured < MEASURED_WRITES:
                 self._measure(line)
 
     def after_step(self, step: OptimizerStep) -> None:
-        self._backward_ran = False
+        self._backward_ran = self._is_stepping = False
         for line in self._lines.values():
             if line.facts.optimizer != step.id:
                 continue
-            line.has_written, line.before = False, None
+            line.has_written, line.before, line.at_backward = False, None, None
             if line.measured < MEASURED_WRITES and step.facts.steps - line.facts.last_step < LONGEST_WAIT:
                 line.before = digests.sample(line.leaf.value.tensor())
                 if self._layer_ran:
@@ -112,11 +123,12 @@ class LateWrites(OperationCollector):
         return line
 
     def _measure(self, line: _Line) -> None:
-        weight = line.leaf.value.tensor()
-        before, after, fingerprint = line.before, digests.sample(weight), digests.fingerprint(weight)
-        initial = self._effects.first_sample(line.leaf)
-        if after is None or fingerprint is None or initial is None or not digests.are_alike(initial, after):
+        before, now, initial = line.before, _digest(line.leaf), self._effects.first_sample(line.leaf)
+        if now is None or initial is None or not digests.are_alike(initial, now[0]):
             return
+        if before is None and line.facts.perturbed is not None:
+            return  # without the stepped values, it is not known whether the write was taken back
+        after, fingerprint = _as_written(line, now)
         if line.fingerprint is None:
             line.fingerprint = fingerprint
         if before is None or not digests.are_alike(before, after):
@@ -127,6 +139,21 @@ class LateWrites(OperationCollector):
         line.measured += 1
         fits = [*_blend(before, after, *line.earlier), *_blend(before, after, initial, initial)]
         readback.read_later([fingerprint == line.fingerprint, *fits], partial(_note_share, line.facts))
+
+
+def _digest(leaf: Leaf) -> tuple[Tensor, Tensor] | None:
+    weight = leaf.value.tensor()
+    sample, fingerprint = digests.sample(weight), digests.fingerprint(weight)
+    return None if sample is None or fingerprint is None else (sample, fingerprint)
+
+
+def _as_written(line: _Line, now: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Leave out a later perturbation, as in sharpness-aware training, unless it takes the write back."""
+    before, written = line.before, line.at_backward
+    if before is None or written is None or not all(digests.are_alike(before, one[0]) for one in (written, now)):
+        return now
+    is_taken_back = 4 * (now[0].float() - before.float()).norm() < (written[0].float() - before.float()).norm()
+    return torch.where(is_taken_back, now[0], written[0]), torch.where(is_taken_back, now[1], written[1])
 
 
 def _is_learning(leaf: Leaf) -> bool:

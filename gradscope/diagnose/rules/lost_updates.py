@@ -212,6 +212,11 @@ def _describe_undoing(evidence: Evidence, verdict: Verdict[WriteAfterStep]) -> F
     frames = evidence.stack(write.stack).frames
     caller = frames[-2] if len(frames) > 1 and frames[-2].function == _stepping_function(evidence, write) else None
     stepped = evidence.record.optimizers[write.optimizer].stepped
+    remedy = (
+        "write to the average or the copy, and only read the trained weights: source and destination may be swapped"
+    )
+    if write.perturbed is not None and not kept:
+        remedy = f"if this takes back the change at {evidence.place(write.perturbed)}, move it before the step"
     return Finding(
         verdict.code,
         verdict.severity,
@@ -222,7 +227,7 @@ def _describe_undoing(evidence: Evidence, verdict: Verdict[WriteAfterStep]) -> F
             evidence.site(write.stack, "the write is called from here", "used", span=caller) if caller else None,
         ),
         gather(owners[:2], evidence.names_at(write.stack)[:4], called_name(evidence.source.node_at(caller))),
-        "write to the average or the copy, and only read the trained weights: source and destination may be swapped",
+        remedy,
     )
 
 
