@@ -120,6 +120,7 @@ TABLE: tuple[Op, ...] = (
 
 # The names of calls that can move information between positions or samples.
 RESHAPES = ("view", "reshape", "view_as", "reshape_as", "unflatten", "flatten")
+TILINGS = ("repeat", "tile")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
 ATTENTION = ("multi_head_attention_forward", "scaled_dot_product_attention")
 SOFTMAXES = ("softmax", "log_softmax", "softmin", "gumbel_softmax")

@@ -67,6 +67,7 @@ class Passage(Struct, omit_defaults=True):
     output_shape: Shape = ()
     on_pairs: bool = False  # its input is a table that scores each sample against each other
     prepared: StackId | None = None  # an operation before it that changed the length of the sequence
+    tiled_by: tuple[StackId, str] | None = None  # an operation before it that laid whole batches end to end
 
 
 class CausalityTest(Struct, omit_defaults=True):

@@ -51,6 +51,14 @@ learn(features)
 h = project(sequences).transpose(0, 1).contiguous()
 h = h.view(B, T, D)  # cause
 learn(h[:, -1])
+=== heads that were stacked along the batch | transpose(0, 1)
+heads = torch.cat(project(sequences).split(D // 2, dim=2)).tanh()
+merged = heads.view(B, 2, T, -1).permute(0, 2, 1, 3).reshape(B, T, D)  # cause
+learn((sequences + merged).mean(1))
+=== repeat for repeat_interleave | repeat_interleave(10, dim=0)
+condition = project(torch.randn(B, D)).repeat(T, 1)  # cause
+h = (sequences.flatten(0, 1) + condition).relu()
+learn(h.view(B, T, D).mean(1))
 === softmax over the batch | `dim`
 log_probabilities = head(sequences[:, 0]).log_softmax(0)  # cause
 F.nll_loss(log_probabilities, labels).backward()
@@ -70,6 +78,15 @@ F.cross_entropy(states.flatten(0, 1), torch.randint(3, (T * B,))).backward()
 === as many heads as samples | passed
 h = nn.Linear(D, B * D)(sequences).view(B * T, B, D).mean(1)
 F.cross_entropy(head(h), torch.randint(3, (B * T,))).backward()
+=== heads that are split as they were stacked | passed
+heads = torch.cat(project(sequences).split(D // 2, dim=2)).tanh()
+learn(heads.view(2, B, T, -1).permute(1, 2, 0, 3).reshape(B, T, D).mean(1))
+=== repeat, with time first | passed
+h = sequences.transpose(0, 1).flatten(0, 1) + project(torch.randn(B, D)).repeat(T, 1)
+learn(h.relu().view(T, B, D).mean(0))
+=== a table as long as the batch, repeated for each sample | passed
+h = project(torch.randn(B, B, D)).flatten(0, 1) + project(torch.randn(B, D)).repeat(B, 1)
+learn(nn.Linear(B * D, D)(h.relu().view(B, -1)))
 === packed sequences | passed
 packed = nn.utils.rnn.pack_padded_sequence(project(sequences), [3, 9, 10, 4, 5, 2], True, enforce_sorted=False)
 learn(nn.GRU(D, D)(packed)[1][0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -21,6 +22,7 @@ class _Spread:
 
     is_mixed: bool  # an element also depends on the other samples
     confined_on: tuple[int, ...]  # the axes of the batch's size on which it stays at that sample's index
+    is_tiled: bool  # the first axis holds whole batches one after another, and it stays at that index in each
 
     @property
     def is_confined(self) -> bool:
@@ -141,7 +143,9 @@ def _spread(tensors: list[Tensor], size: int, chosen: int, tolerance: float) -> 
         return None
     is_mixed = bool((changed & differs(original, with_others, tolerance)).any())
     axes = [axis for axis, length in enumerate(changed.shape) if length == size]
-    return _Spread(is_mixed, tuple(axis for axis in axes if int(changed.select(axis, chosen).sum()) == total))
+    confined_on = tuple(axis for axis in axes if int(changed.select(axis, chosen).sum()) == total)
+    has_batches = bool(changed.dim()) and len(changed) > size and len(changed) % size == 0
+    return _Spread(is_mixed, confined_on, has_batches and int(changed[chosen::size].sum()) == total)
 
 
 def _reached_inputs(value: Value, spreads: dict[Value, _Spread]) -> list[Value]:
@@ -164,12 +168,25 @@ def _scrambling(value: Value, spreads: dict[Value, _Spread], size: int) -> Passa
         path.append(value)
         value = reached[0]
     if not path or not _is_reshape(path[-1]):
-        return None
+        return _wrong_split(path[::-1], spreads, size)
     for result in reversed(path):
         is_swap = result.shape[:2] == value.shape[:2][::-1] or sorted(result.shape) == sorted(value.shape)
         claims_axis = result.shape[:-1].count(size) == 1 and (result.shape[0] == size or is_swap)
         if result.step is not None and _is_reshape(result) and claims_axis:
             return Passage(result.step.stack, result.step.name, value.shape, result.shape)
+    return None
+
+
+def _wrong_split(path: list[Value], spreads: dict[Value, _Spread], size: int) -> Passage | None:
+    """A reshape that splits whole batches, laid end to end, as if each sample's rows were adjacent."""
+    for source, result in pairwise(path):
+        if not spreads[source].is_tiled or source.shape[0] == size * size:  # a square has both orders
+            break
+        claims_axis = result.shape[:1] == (size,) and result.shape[:-1].count(size) == 1
+        if result.step is not None and path[0].step is not None and _is_reshape(result) and claims_axis:
+            passage = Passage(result.step.stack, result.step.name, source.shape, result.shape)
+            passage.tiled_by = path[0].step.stack, path[0].step.name
+            return passage
     return None
 
 

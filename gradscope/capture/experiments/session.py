@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Generator, Tensor
 
+from gradscope import ops
 from gradscope.capture.collectors.functions import Functions
 from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector
 from gradscope.capture.core.clock import Clock
@@ -153,8 +154,12 @@ class Session(OperationCollector):
         for source in inputs:
             axes, evidence = sample_axes(source, scoring, times.get(source.value), self.batch_sizes.seen, replay)
             # What has fewer axes than the main input may be a mask or a table, whose size only equals the batch's.
-            if axes and len(tests) < MOST_INPUTS and len(source.value.shape) == len(inputs[0].value.shape):
-                tests.append(measure_samples(replay, scoring, source, axes, evidence, self._clock.iteration))
+            # It counts only if a reshape, too, takes its copies for rows of the batch.
+            is_main = len(source.value.shape) == len(inputs[0].value.shape)
+            if axes and len(tests) < MOST_INPUTS and (is_main or replay.has_step(*ops.TILINGS)):
+                test = measure_samples(replay, scoring, source, axes, evidence, self._clock.iteration)
+                if is_main or any(found.mixing and found.mixing.tiled_by for found in test.axes):
+                    tests.append(test)
         answered = [test for test in tests if test.axes]
         self._results.samples += answered
         if not answered:

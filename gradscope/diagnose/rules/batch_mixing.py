@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from gradscope import ops
-from gradscope.diagnose.evidence import Evidence, gather
+from gradscope.diagnose.evidence import Evidence, gather, some
 from gradscope.diagnose.outcomes import experiments_of, in_module, was_checked
 from gradscope.diagnose.phrases import shape_text
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict
@@ -88,6 +88,8 @@ def _account(mixing: Mixing) -> tuple[str, str]:
     """What mixes the samples, and what to do about it."""
     passage = mixing.passage
     op, shape = passage.op, shape_text(passage.input_shape)
+    if passage.tiled_by:
+        return _account_of_split(passage, passage.tiled_by[1])
     if op in ops.RESHAPES:
         return f"`{op}` turns {shape} into {shape_text(passage.output_shape)} without moving any value", (
             f"bring the axes into their new order with `transpose` or `permute`, and use `{op}` only to split or"
@@ -113,15 +115,29 @@ def _account(mixing: Mixing) -> tuple[str, str]:
     )
 
 
+def _account_of_split(passage: Passage, tiling: str) -> tuple[str, str]:
+    copies = passage.input_shape[0] // passage.output_shape[0]
+    what = f"`{tiling}` lays {copies} whole batches end to end, but `{passage.op}` takes adjacent rows for one sample"
+    if tiling in ops.TILINGS:
+        return what, f"use `repeat_interleave({copies}, dim=0)` in place of `{tiling}` along the batch"
+    return what, f"split the first axis as [{copies}, batch, ...], and then swap the two with `transpose(0, 1)`"
+
+
 def _describe(evidence: Evidence, verdict: Verdict[Mixing]) -> Finding:
     mixing = verdict.details
     test, stack = mixing.test, mixing.passage.stack
     what, remedy = _account(mixing)
+    cause, other = evidence.site(stack, f"the samples are mixed here{in_module(evidence, stack)}", "used"), None
+    if tiled_by := mixing.passage.tiled_by:
+        other = evidence.site(tiled_by[0], "the rows of one sample are now a whole batch apart", "made")
+        if tiled_by[1] in ops.TILINGS:
+            cause, other = other, cause
     return Finding(
         verdict.code,
         verdict.severity,
         f"one sample's prediction depends on the other samples: {what}",
-        evidence.site(stack, f"the samples are mixed here{in_module(evidence, stack)}", "used"),
+        cause,
+        some(other),
         names=gather(evidence.stack(stack).module, evidence.names_at(stack)),
         remedy=remedy,
         notes=(f"axis {mixing.axis} of the input {shape_text(test.shape)} holds the samples: {_BASES[test.evidence]}",),
