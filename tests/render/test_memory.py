@@ -56,3 +56,11 @@ def test_a_row_of_the_page_opens_its_source(breakdown, open_page):
     assert not row.locator("mark").is_visible()
     row.locator("summary").click()
     assert row.locator("mark").inner_text().endswith(".backward()  # <b>[red]")
+
+
+def test_the_lines_of_a_patch_stand_below_each_other(breakdown, open_page, width):
+    page = open_page(breakdown.report, width)
+    boxes = [line.bounding_box() for line in page.locator("#memory pre .added").all()]
+    assert len(boxes) > 1
+    assert len({box["x"] for box in boxes}) == 1
+    assert len({box["y"] for box in boxes}) == len(boxes)
