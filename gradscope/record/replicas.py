@@ -37,3 +37,4 @@ class Replication(Struct, omit_defaults=True):
     checksums: list[Checksums] = []
     exchanged: set[ParameterId] = set()  # weights that the script gave to a collective, after the first step
     exchanges_activations: bool = False  # a forward pass called a collective
+    hides_collectives: bool = False  # this torch does not show them, so the two facts above are not known

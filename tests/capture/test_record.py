@@ -6,6 +6,7 @@ from programs import assert_explained, assert_quiet, programs, run
 
 from gradscope.capture.options import TraceOptions
 from gradscope.capture.stacks import calltree
+from gradscope.capture.torchapi.internals import SAVED_DATA_IS_VISIBLE
 from gradscope.record.references import check_references
 
 LOOPS = """
@@ -261,6 +262,7 @@ def test_a_module_that_a_library_generates_is_not_the_users():
     assert len(result.record.sources) == 1
 
 
+@pytest.mark.skipif(not SAVED_DATA_IS_VISIBLE, reason="torch hides the tensor, and this error gives no version")
 def test_a_write_to_the_base_of_an_unbind_is_explained():
     result = run("""
         values = torch.ones(4, requires_grad=True) * 1

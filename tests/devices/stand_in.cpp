@@ -49,10 +49,10 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   void setDevice(c10::Device) const override {}
   void uncheckedSetDevice(c10::Device) const noexcept override {}
 
-  c10::Stream getStream(c10::Device) const override { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+  c10::Stream getStream(c10::Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
   c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
   c10::Stream getNewStream(c10::Device device, int) const override { return getStream(device); }
-  c10::Stream exchangeStream(c10::Stream) const override { return getStream(kDevice); }
+  c10::Stream exchangeStream(c10::Stream) const noexcept override { return getStream(kDevice); }
   bool isStreamCapturing(const c10::Stream&) const { return false; }  // not virtual in older releases of torch
 
   void record(void**, const c10::Stream&, const c10::DeviceIndex, const c10::EventFlag) const override {}

@@ -1,15 +1,16 @@
 """Results of all_gather in a loss. One rank is enough, since its own shard loses its graph too."""
 
-import inspect
 import sys
 
 import pytest
 import torch.distributed as dist
 from programs import assert_explained, assert_quiet, run
 
+from gradscope.capture.torchapi.internals import are_collectives_visible
+
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface"),
-    pytest.mark.skipif("has_torch_function" not in inspect.getsource(dist.all_gather), reason="it is not observable"),
+    pytest.mark.skipif(not are_collectives_visible(), reason="it is not observable"),
 ]
 
 PROGRAM = """

@@ -57,6 +57,7 @@ class Replicas(OperationCollector):
             else:
                 facts.frozen.add(self._leaves.of(parameter).id)
         self._facts.wrappers.append(facts)
+        self._facts.hides_collectives = not internals.are_collectives_visible()
         self._wrappers[wrapper] = _Passes(facts)
         self._all.append(self._wrappers[wrapper])
 

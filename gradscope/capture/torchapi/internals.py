@@ -6,6 +6,7 @@ One that this torch lacks gets a stand-in and an entry in `MISSING`, so that onl
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -340,6 +341,11 @@ def distributed_rank() -> int | None:
 def ranks_of(wrapper: Any) -> tuple[int, ...]:
     """The ranks over which a DistributedDataParallel averages."""
     return tuple(torch.distributed.get_process_group_ranks(wrapper.process_group))
+
+
+def are_collectives_visible() -> bool:
+    """Whether they pass through `__torch_function__`. In torch 2.6 they do not."""
+    return "has_torch_function" in inspect.unwrap(torch.distributed.all_reduce).__code__.co_names
 
 
 def wrapped_parameters(wrapper: Any) -> list[tuple[Tensor, bool]]:

@@ -25,6 +25,7 @@ _IGNORED = Excuse("dismissed", "DistributedDataParallel is told to ignore these 
 _EXCHANGED = Excuse("dismissed", "the script exchanges these weights between the ranks itself, as local SGD does")
 _AGREE_AGAIN = Excuse("dismissed", "the replicas agree again after they have differed, as in local SGD")
 _SHARD = Excuse("dismissed", "each rank holds other values from the start, and the script treats them as a shard")
+_MAY_BE_SHARD = Excuse("note", "it may be a shard: this torch does not show whether a Function calls a collective")
 _WRITTEN = Excuse("note", "the script also writes to these weights directly, and may average them")
 _UNKNOWN = Excuse("note", "the wrapper did run, so a hook or the script may make the gradients differ on purpose")
 
@@ -68,6 +69,7 @@ def _detect(evidence: Evidence) -> Iterator[Suspicion[Divergence]]:
             (_EXCHANGED, parameters <= _exchanged(evidence)),
             (_AGREE_AGAIN, all(map(_agrees_again, comparisons.values()))),
             (_SHARD, is_local and _is_shard(evidence, parameters)),
+            (_MAY_BE_SHARD, is_local and record.replication.hides_collectives and _has_custom_function(evidence)),
             (_WRITTEN, all(_may_be_averaged_by_hand(evidence, at) for at in parameters)),
             (_UNKNOWN, reason == "unknown"),
         )
@@ -158,6 +160,12 @@ def _is_shard(evidence: Evidence, parameters: set[ParameterId]) -> bool:
             if node is not None and not is_launch and re.search(r"(?i)world|(?<![a-z])rank\b", _without_devices(node)):
                 return True
     return False
+
+
+def _has_custom_function(evidence: Evidence) -> bool:
+    """Whether the loss passes through one, other than that which the wrapper may put on its outputs."""
+    nodes = (node for _, graph in evidence.kept_graphs for node in graph.nodes)
+    return any("function" in evidence.stack(node.stack).within and "DDPSink" not in node.op for node in nodes)
 
 
 def _without_devices(statement: ast.stmt) -> str:
