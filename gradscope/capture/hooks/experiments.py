@@ -41,11 +41,12 @@ class ExperimentHooks:
         patches.on_undo(when_imported(internals.COMPILER_MODULE, lambda: self._context.guarded(run_eagerly)))
 
     def _applier(self, bound: Any) -> Any:
-        original, context, session = bound.__func__, self._context, self._session
+        # A class method: in Python up to torch 2.13, and in C++ since.
+        original, context, session = vars(Function)["apply"], self._context, self._session
 
-        @functools.wraps(original)
+        @functools.wraps(bound)
         def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-            run = functools.partial(original, kind)
+            run = original.__get__(None, kind)
             try:
                 if not context.is_observing() or kind.__module__.startswith("torch."):
                     return run(*args, **kwargs)

@@ -144,6 +144,8 @@ class CallSites:
         for frame in frames[::-1]:
             if internals.calls_compiled_graph(frame):
                 continue
+            if internals.is_forward_of_function(frame.f_code):  # since torch 2.14, `apply` has no frame
+                within.add("function")
             if self._user.owns(frame):
                 spans.append(self._span(frame, frame.f_lasti))
                 continue

@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import lru_cache, reduce
 from types import CodeType, FrameType
 from typing import Any
 
@@ -288,6 +288,19 @@ def saved_number(node: AutogradNode, name: str) -> Any:
 def custom_function(node: AutogradNode) -> Any:
     """The `autograd.Function` class behind a node, if any."""
     return getattr(type(node), "_forward_cls", None)
+
+
+@lru_cache(maxsize=4096)
+def is_forward_of_function(code: CodeType) -> bool:
+    """Whether this is the `forward` or the `setup_context` of an `autograd.Function`."""
+    if code.co_name not in ("forward", "setup_context"):
+        return False
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if getattr(inspect.unwrap(getattr(kind, code.co_name)), "__code__", None) is code:
+            return True
+    return False
 
 
 def start_memory_profiler() -> None:
