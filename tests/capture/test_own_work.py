@@ -1,8 +1,10 @@
 """gradscope's own use of torch: hidden by one guard, read through one gate, and no danger when it fails."""
 
 import ast
+import gc
 import os
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from programs import run
 
 import gradscope.capture
 from gradscope.capture.collectors.series import Series
+from gradscope.capture.hooks.compiler import _own_code
 from gradscope.capture.torchapi import readback
 
 TRAINING = """
@@ -125,3 +128,10 @@ def test_a_missing_private_name_costs_only_what_depends_on_it(project):
     )
     result = project.python("remove.py")
     assert result.stdout == "True\n", result.stdout + result.stderr
+
+
+def test_dynamo_is_told_to_skip_every_function_of_capture():
+    skipped, folder = set(map(id, _own_code())), str(Path(gradscope.capture.__file__).parent)
+    codes = [found.__code__ for found in gc.get_objects() if type(found) is FunctionType]
+    own = [code for code in codes if code.co_filename.startswith(folder) and code.co_name != "<lambda>"]
+    assert [code for code in own if id(code) not in skipped] == []

@@ -22,6 +22,7 @@ from gradscope.record.facts import CompiledOp
 from gradscope.record.places import Span, Stack
 
 MOST_OPERATIONS = 20_000
+_WRAPPERS = (property, staticmethod, classmethod, functools.cached_property, type(functools.cache(id)))
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
 
@@ -140,10 +141,12 @@ def _own_code() -> list[CodeType]:
     while pending:
         member = pending.pop()
         if isinstance(member, type):
-            pending += [method for method in vars(member).values() if isinstance(method, FunctionType)]
+            pending += [method for method in vars(member).values() if not isinstance(method, type)]
         elif isinstance(member, FunctionType):
             pending += [member.__code__, getattr(member, "__wrapped__", None)]
         elif isinstance(member, CodeType) and "gradscope" in member.co_filename:
             codes.append(member)
             pending += member.co_consts
+        elif isinstance(member, _WRAPPERS):
+            pending += [getattr(member, name, None) for name in ("__wrapped__", "fget", "func")]
     return codes
