@@ -7,6 +7,7 @@ import pdb
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
 from types import FrameType, TracebackType
 from typing import Any, TextIO
 
@@ -39,6 +40,8 @@ def _interact_while_running(debugger: _Pdb, frame: FrameType) -> None:
     debugger.set_trace(frame)
     tracer = sys.gettrace()
     sys.settrace(None)
+    for running, _ in walk_stack(frame):
+        running.f_trace_opcodes = False  # since Python 3.13 it is on, and the first `next` would stay on its line
     debugger.interaction(sys._getframe(), None)
     if debugger.quitting:
         raise SystemExit(1)

@@ -43,7 +43,7 @@ class Lifetimes:
         source, past = self._source, Past()
 
         def pass_over(root: ast.stmt) -> None:
-            inner = [node for node in ast.walk(root) if isinstance(node, ast.stmt)]
+            inner = [part for part in ast.walk(root) if isinstance(part, ast.stmt)]
             inner = [statement for statement in inner if source.scope_of(statement) is source.scope_of(node)]
             past.statements += inner
             past.bindings += [statement for statement in inner if _binds(statement, name)]
