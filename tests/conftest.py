@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 900  # one process runs all the rule tables twice
 
 
 class Project:

@@ -52,8 +52,9 @@ PROGRAMS = [
     ),
     (
         "NO_SECOND_DERIVATIVE",
-        "torch.autograd.grad(torch.cdist(x[None], x[None] + 1, p=1), x, create_graph=True)[0].sum().backward()",
-        "_cdist",
+        "bag = nn.functional.embedding_bag(torch.zeros(1, 1).long(), x[None]).square().sum()\n"
+        "torch.autograd.grad(bag, x, create_graph=True)[0].sum().backward()",
+        "_embedding_bag",
     ),
     ("NO_DERIVATIVE", "torch.igamma(x, x).sum().backward()", ""),
     ("GRADIENT_SHAPE", "old = x.exp(); x.data = torch.ones(3); x.exp().sum().backward()", ""),

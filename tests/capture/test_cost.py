@@ -31,7 +31,8 @@ def own_calls_in_a_late_step(operation, length):
     calls = Counter()
 
     def count(frame, event, _):
-        if event == "call" and is_own(frame.f_code):
+        # Before Python 3.12, `running_debugger` is a built-in function.
+        if event == "call" and is_own(frame.f_code) and frame.f_code.co_name != "running_debugger":
             calls[frame.f_code.co_name] += 1
 
     tracer = Tracer(TraceOptions())

@@ -117,9 +117,16 @@ def compare_checks():
             if isinstance(table, str) and table.lstrip().startswith("=== "):
                 for program in programs(table):
                     if not any(word in program.values[0] for word in (*NOT_ON_DEVICE, "numpy")):
-                        body = program.values[0]
-                        tables[program.id] = [statuses_on(device, module.SETUP + body) for device in DEVICES]
+                        source = module.SETUP + program.values[0]
+                        if runs_untraced(source):
+                            tables[program.id] = [statuses_on(device, source) for device in DEVICES]
     return tables
+
+
+def runs_untraced(source):
+    """Some of torch's own functions fail on a device that gives its results other strides."""
+    with torch.device(stand_in.NAME):
+        return run(source, traced=False, prelude="").error is None
 
 
 def statuses_on(device, source):
