@@ -54,7 +54,7 @@ from gradscope.capture.collectors.watching import Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.core.stamps import Stamps
-from gradscope.capture.experiments.session import Session
+from gradscope.capture.experiments.scheduler import ExperimentScheduler
 from gradscope.capture.gaps import GapLog
 from gradscope.capture.graphs.archive import Archive
 from gradscope.capture.graphs.backward import GraphWalker
@@ -191,9 +191,9 @@ class Tracer:
             listeners += [meter, meter.outcome]
         study_hooks: list[Hook] = []
         if options.study == "check":
-            session = Session(context, clock, sites, leaves, functions)
-            listeners.append(session)
-            study_hooks.append(ExperimentHooks(context, sites, session))
+            scheduler = ExperimentScheduler(context, clock, sites, leaves, functions)
+            listeners.append(scheduler)
+            study_hooks.append(ExperimentHooks(context, sites, scheduler))
         watches.add(listeners)
         collectors = Collectors(context, listeners)
         loop = Loop(context, clock, collectors, on_iteration, on_backward)

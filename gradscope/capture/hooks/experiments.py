@@ -13,7 +13,7 @@ from torch.autograd.function import Function
 from torch.utils.data import dataloader
 
 from gradscope.capture.core.context import Context
-from gradscope.capture.experiments.session import Session
+from gradscope.capture.experiments.scheduler import ExperimentScheduler
 from gradscope.capture.stacks.sites import CallSites
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.guard import suspended
@@ -23,10 +23,10 @@ from gradscope.process.tracebacks import hide_own_frames
 
 
 class ExperimentHooks:
-    def __init__(self, context: Context, sites: CallSites, session: Session) -> None:
+    def __init__(self, context: Context, sites: CallSites, scheduler: ExperimentScheduler) -> None:
         self._context = context
         self._sites = sites
-        self._session = session
+        self._scheduler = scheduler
 
     def install(self, patches: Patches) -> None:
         patches.wrap(Function, "apply", self._applier, "custom Functions are not tested")
@@ -42,7 +42,7 @@ class ExperimentHooks:
 
     def _applier(self, bound: Any) -> Any:
         # A class method: in Python up to torch 2.13, and in C++ since.
-        original, context, session = vars(Function)["apply"], self._context, self._session
+        original, context, scheduler = vars(Function)["apply"], self._context, self._scheduler
 
         @functools.wraps(bound)
         def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,22 +52,22 @@ class ExperimentHooks:
                     return run(*args, **kwargs)
                 site = self._sites.locate(sys._getframe(1))
                 with suspended():
-                    kept = context.guarded(session.functions.keep, kind, run, site, args, kwargs)
+                    kept = context.guarded(scheduler.functions.keep, kind, run, site, args, kwargs)
                 result = run(*args, **kwargs)
             except BaseException as error:
                 hide_own_frames(error)
                 raise
             with suspended():
                 if kept is not None:
-                    context.guarded(session.functions.await_backward, kept, result)
-                context.guarded(session.after_function, run, kind.__name__, site, args, result)
+                    context.guarded(scheduler.functions.await_backward, kept, result)
+                context.guarded(scheduler.after_function, run, kind.__name__, site, args, result)
             return result
 
         return classmethod(apply)
 
     def _batch_giver(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def note(iterator: Any, batch: Any) -> None:
-            self._session.batch_sizes.note_batch(batch, *internals.batching_of(iterator))
+            self._scheduler.batch_sizes.note_batch(batch, *internals.batching_of(iterator))
 
         @functools.wraps(original)
         def __next__(iterator: Any) -> Any:

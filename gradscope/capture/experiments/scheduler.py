@@ -47,7 +47,7 @@ ROUNDS = (1, 3)  # the backward calls of one line whose forward passes are exami
 MOST_INPUTS = 2  # of one prediction
 
 
-class Session(OperationCollector):
+class ExperimentScheduler(OperationCollector):
     def __init__(self, context: Context, clock: Clock, sites: CallSites, leaves: Leaves, functions: Functions) -> None:
         self._clock = clock
         self._sites = sites

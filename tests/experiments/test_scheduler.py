@@ -115,7 +115,7 @@ def test_the_program_computes_what_it_would_without_the_experiments():
 
 
 def test_one_experiment_that_fails_leaves_the_others(monkeypatch):
-    monkeypatch.setattr("gradscope.capture.experiments.session.alignments", lambda *_: 1 / 0)
+    monkeypatch.setattr("gradscope.capture.experiments.scheduler.alignments", lambda *_: 1 / 0)
 
     result = run("F.mse_loss(mlp()(x), y).backward()", options=TraceOptions(study="check"))
 
