@@ -1,6 +1,7 @@
 """Models that see what they must predict, and their causal look-alikes."""
 
 import pytest
+import torch
 from experiments.checking import assert_row, checked
 from programs import PRELUDE, assert_explained, programs
 
@@ -190,4 +191,6 @@ def test_leak(body, expected):
 
 @pytest.mark.parametrize(("body", "expected"), programs(CORRECT))
 def test_no_leak(body, expected):
+    if "torch.jit" in body and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     assert_row(checked(body, SETUP), "causality", *expected)

@@ -18,9 +18,10 @@ PROGRAM = """
     model, x = torch.nn.Linear(4, 1), torch.ones(4)
     torch.export.save(torch.export.export(model, (x,)), "keep/m.pt2")
     assert torch.export.load("keep/m.pt2").module()(x) == model(x)
-    torch.jit.save(torch.jit.trace(model, x), "keep/m.pt")
-    assert torch.jit.load("keep/m.pt")(x) == model(x)
-    torch.jit.trace(lambda x: x + 1, x).save("keep/f.pt")
+    if hasattr(torch.jit, "trace"):
+        torch.jit.save(torch.jit.trace(model, x), "keep/m.pt")
+        assert torch.jit.load("keep/m.pt")(x) == model(x)
+        torch.jit.trace(lambda x: x + 1, x).save("keep/f.pt")
     with torch.package.PackageExporter("keep/p.zip") as exporter:
         exporter.save_text("notes", "a.txt", "text")
     with torch.profiler.profile() as profile:
