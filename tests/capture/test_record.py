@@ -272,3 +272,17 @@ def test_a_write_to_the_base_of_an_unbind_is_explained():
         loss.backward()
     """)
     assert_explained(result, "modified-inplace")
+
+
+def test_a_graph_does_not_inherit_the_survivors_of_an_earlier_one_of_its_form():
+    record = run("""
+        weight, ready = nn.Parameter(torch.ones(())), []
+        for step in range(9):
+            while len(ready) < (2 if step == 0 else 1):
+                ready.append(weight.exp())
+            loss = ready.pop(0) * 2
+            (loss + 1 if step else loss).backward()
+            weight.grad = None
+    """).record
+    ages = {call.iteration: max(node.age for node in record.graphs[call.graph].nodes) for call in record.backwards}
+    assert (ages[2], ages[9]) == (1, 0)

@@ -69,7 +69,7 @@ class CallSummaries(Collector):
         if is_first and len(self._summaries) > MOST_LINES_WITH_GRAPHS:
             self._gaps.note("graphs")
             is_first = False
-        form = hash((call.form, call.revisited, call.cut_bits))
+        form = hash((call.form, call.revisited, call.survivors, call.cut_bits))
         self._archive.note(call.facts, form, len(call.nodes), call.graph, is_first)
 
     def _note_new_cuts(self, call: BackwardCall, summary: CallSummary) -> None:

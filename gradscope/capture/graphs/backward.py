@@ -66,6 +66,7 @@ class BackwardCall:
         self.nested_receivers: list[tuple[Leaf, Value]] = []
         self.cut_bits = 0  # of the graph's constants and leaves
         self.revisited = 0  # nodes that an earlier call ran through
+        self.survivors = 0  # nodes that an earlier iteration made
         self.form = 0  # equal for calls whose graphs have the same operations from the same lines
         self.gradients: list[tuple[Leaf | None, Tensor]] = []  # once it has run: the filled `.grad`s, or its results
         self.cleanups: list[Callable[[], object]] = []  # run when the call is over, however it ends
@@ -249,6 +250,7 @@ class GraphWalker:
                 stamp = self._stamps.stamp_late(node)
             elif stamp.phase is not phase:
                 self._stamps.adopt(stamp)
+                call.survivors += stamp.phase.iteration != phase.iteration
             cut_bits |= stamp.cut_bits
             if running is None or node in running:
                 stamps.append(stamp)
