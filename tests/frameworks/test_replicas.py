@@ -9,11 +9,13 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from programs import PRELUDE, Run, assert_explained, assert_quiet, programs
 
 from gradscope.capture.torchapi.internals import are_collectives_visible
 from gradscope.diagnose import diagnose
 from gradscope.record import store
+from gradscope.record.gaps import Gap
 from gradscope.repair.context import RepairContext
 from gradscope.repair.rules import candidates
 
@@ -166,6 +168,13 @@ def test_look_alike(runs, body, expected):
     assert_quiet(result)
     if are_collectives_visible():  # else a note says what could not be told
         assert [finding.title for finding in result.report.findings] == []
+
+
+def test_quiet_iterations_may_hide_the_averaging_of_local_sgd(runs):
+    case = next(case for case in programs(FAULTS_ON_RANKS) if case.id == "no_sync on every micro-batch")
+    records = runs[PRELUDE + SETUP + case.values[0]].report.records
+    report = diagnose([replace(record, gaps=[Gap("quiet-iterations")]) for record in records], 0)
+    assert [(finding.severity, finding.code) for finding in report.findings] == [("note", "unsynced-gradients")]
 
 
 def test_the_page(runs):

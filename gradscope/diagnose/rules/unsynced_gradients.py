@@ -26,6 +26,7 @@ _EXCHANGED = Excuse("dismissed", "the script exchanges these weights between the
 _AGREE_AGAIN = Excuse("dismissed", "the replicas agree again after they have differed, as in local SGD")
 _SHARD = Excuse("dismissed", "each rank holds other values from the start, and the script treats them as a shard")
 _MAY_BE_SHARD = Excuse("note", "it may be a shard: this torch does not show whether a Function calls a collective")
+_UNOBSERVED = Excuse("note", "the script may average the weights in iterations that --sample did not observe")
 _WRITTEN = Excuse("note", "the script also writes to these weights directly, and may average them")
 _UNKNOWN = Excuse("note", "the wrapper did run, so a hook or the script may make the gradients differ on purpose")
 
@@ -70,6 +71,7 @@ def _detect(evidence: Evidence) -> Iterator[Suspicion[Divergence]]:
             (_AGREE_AGAIN, all(map(_agrees_again, comparisons.values()))),
             (_SHARD, is_local and _is_shard(evidence, parameters)),
             (_MAY_BE_SHARD, is_local and record.replication.hides_collectives and _has_custom_function(evidence)),
+            (_UNOBSERVED, reason == "no-sync" and record.has_gap("quiet-iterations")),
             (_WRITTEN, all(_may_be_averaged_by_hand(evidence, at) for at in parameters)),
             (_UNKNOWN, reason == "unknown"),
         )
