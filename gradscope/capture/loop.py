@@ -64,7 +64,7 @@ class Loop:
     def before_unobserved_node(self, site: CallSite) -> None:
         """A node is being made elsewhere. Nothing may be raised from there, so the announcement has to wait."""
         for _ in range(self._iterations_ended_at(site)):
-            self.unannounced.append(self._clock.iteration)
+            self._end(1)
             self._close_iteration()
 
     def before_backward(self, site: CallSite, last_weight_update: int) -> None:
@@ -83,11 +83,10 @@ class Loop:
         """An optimizer that steps again from the same line ends the iteration."""
         self._note_thread()
         clock = self._clock
-        if optimizer not in self._latest_step or self._is_by_hand or self.unannounced or clock.backward_depth:
+        earlier_site, iteration, nodes = self._latest_step.get(optimizer, (site, 0, 0))
+        if iteration != clock.iteration or self._is_by_hand or self.unannounced or clock.backward_depth:
             return
-        earlier_site, iteration, nodes = self._latest_step[optimizer]
-        is_same_line = earlier_site.stack.span == site.stack.span
-        if iteration == clock.iteration and (self._has_updated_at(site) or (is_same_line and clock.nodes > nodes)):
+        if self._has_updated_at(site) or (earlier_site.stack.span == site.stack.span and clock.nodes > nodes):
             self._end(1)
 
     def after_step(self, optimizer: int, site: CallSite) -> None:
@@ -105,7 +104,7 @@ class Loop:
     def end_after_step(self) -> None:
         """End the iteration at a step that is known to be its last call. The announcement has to wait."""
         if not self._is_by_hand:
-            self.unannounced.append(self._clock.iteration)
+            self._end(1)
             self._close_iteration()
             self._nodes_between_iterations = self._clock.nodes
 
@@ -125,6 +124,8 @@ class Loop:
 
     def announce(self) -> None:
         """Tell the listener of the iterations that are over, and close them. It may end the script from here."""
+        if not self.unannounced:
+            return
         clock, context = self._clock, self._context
         if not (self._is_by_hand or get_ident() in self.training_threads):  # ending this thread would not end the loop
             while clock.iteration in self.unannounced and context.active:
@@ -148,12 +149,13 @@ class Loop:
             self._on_backward()
 
     def _note_thread(self) -> None:
-        if internals.running_node() is None:  # else this may be one of the engine's device threads
+        # While a node runs, this may be one of the engine's device threads.
+        if get_ident() not in self.training_threads and internals.running_node() is None:
             self.training_threads.add(get_ident())
 
     def _note_update_site(self, site: CallSite) -> None:
         if not self._is_by_hand:
-            self.last_update_site = site
+            self.last_update_site, self._clock.may_be_at_boundary = site, True
             if site not in self._update_sites:
                 self._update_sites.append(site)
 
@@ -177,12 +179,13 @@ class Loop:
         iteration = self._clock.iteration
         if iteration not in self.unannounced:
             self.unannounced += range(iteration, iteration + count)
+        self._clock.may_be_at_boundary = True
 
     def _close_iteration(self) -> None:
         iteration = self._clock.iteration
         if not self._context.quiet:
             with suspended():
-                self._collectors.iteration_ended(iteration)
+                self._collectors.iteration_ended(iteration, iteration.bit_count() > 1)
         if self.last_update_site is not None:
             self._loop_ends.add(self.last_update_site)
         self.last_update_site = None

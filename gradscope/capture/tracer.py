@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import ClassVar, Protocol
@@ -84,6 +84,7 @@ from gradscope.capture.loop import Loop
 from gradscope.capture.memory.meter import Meter
 from gradscope.capture.options import TraceOptions
 from gradscope.capture.schedule import Schedule
+from gradscope.capture.stacks.admissions import Admissions
 from gradscope.capture.stacks.sites import CallSites
 from gradscope.capture.stacks.usercode import UserCode
 from gradscope.capture.stacks.variables import Variables
@@ -126,7 +127,8 @@ class Tracer:
         naming = Naming(gaps, user, variables, leaves)
         sites = CallSites(user, naming.of_module, gaps)
         stamps = Stamps(clock, sites)
-        watches = Watches(context, clock)
+        admissions = Admissions(sites.calls)
+        watches = Watches(context, clock, admissions)
 
         archive = Archive(context, options.keep_iterations)
         snapshots = Snapshots(context, clock, stamps, leaves, naming)
@@ -137,14 +139,13 @@ class Tracer:
         gradients = Gradients(context, clock, values, leaves, histories)
 
         describer = TensorDescriber(variables, stamps, values, leaves, naming, cuts, writes)
-        summaries = CallSummaries(context, clock, archive)
         reuses = Reuses()
         overwrites = Overwrites(context, clock, writes, describer)
         movement = Movement(clock)
         effects = StepEffects(context, clock, movement)
         replicas = Replicas(context, clock, values, leaves)
         scanner = OperandScanner(context, writes, describer)
-        finiteness = Finiteness(context, clock, walker, summaries, scanner, Blockages(context, cuts))
+        finiteness = Finiteness(context, clock, walker, scanner, Blockages(context, cuts))
         functions = Functions(user)
         log = FailureLog(context, clock, archive)
         shortages = Shortages(context, user, variables, stamps)
@@ -161,7 +162,7 @@ class Tracer:
 
         # They hear each event in this order.
         listeners: list[Collector] = [
-            summaries,
+            CallSummaries(context, clock, archive),
             reuses,
             overwrites,
             movement,
@@ -172,8 +173,8 @@ class Tracer:
             LateWrites(context, clock, watches, effects),
             replicas,
             GradientNorms(),
-            GradientFlow(context, summaries, archive),
-            UpdateSizeMeter(clock, summaries),
+            GradientFlow(context, archive),
+            UpdateSizeMeter(clock),
             Jumps(context),
             finiteness,
             failures,
@@ -205,14 +206,16 @@ class Tracer:
         accessors = Accessors(
             context, clock, sites, values, leaves, naming, cuts, gradients, movement, failures, dataflow
         )
-        observed = context, clock, sites, failures, loop, dataflow, accessors, watches
+        observed = context, clock, sites, admissions, failures, loop, dataflow, accessors, watches
         mode_stack = ModeStack(context, MeteredObserver(meter, *observed) if meter else Observer(*observed))
         stamper = Stamper(context, clock, sites, loop, mode_stack)
         engine = Engine(
             context, clock, sites, stamps, values, naming, walker, cuts, gradients,
             collectors, loop, mode_stack, stamper,
         )  # fmt: skip
-        optimizers = Optimizers(context, clock, sites, leaves, naming, writes, gradients, collectors, loop, mode_stack)
+        optimizers = Optimizers(
+            context, clock, sites, values, leaves, naming, writes, gradients, collectors, loop, mode_stack
+        )
         self._hooks: list[Hook] = [
             stamper,
             ParameterHooks(context, clock, sites, values, cuts),
@@ -295,8 +298,8 @@ class Tracer:
     def fact_count(self) -> int:
         """Grows whenever a new snapshot could hold a new finding."""
         record = self._context.record
-        lists: tuple[Sized, ...] = (record.failures, record.nonfinite, record.hidden_writes, record.kept_gradients)
-        return sum(map(len, lists)) + self._reuses.count + self._holders.searches
+        faults = len(record.failures) + len(record.nonfinite) + len(record.hidden_writes) + len(record.kept_gradients)
+        return faults + self._reuses.count + self._holders.searches
 
     def snapshot_without_waiting(self) -> Record:
         """A snapshot that reads nothing from a device, which may be stuck."""

@@ -17,7 +17,7 @@ from gradscope.process.tracebacks import is_own
 OPERATIONS = {  # with the most calls of gradscope's own functions for each
     "two tensors": (lambda state, weight, constant: state * weight, 5),
     "a number": (lambda state, weight, constant: state + 1, 5),
-    "a keyword": (lambda state, weight, constant: state.softmax(dim=-1), 6),
+    "a keyword": (lambda state, weight, constant: state.softmax(dim=-1), 5),
     "None": (lambda state, weight, constant: functional.linear(state, weight, None), 7),
     "a tuple": (lambda state, weight, constant: state.permute((1, 0)), 5),
     "a function of torch.nn.functional": (lambda state, weight, constant: functional.relu(state), 7),
@@ -62,7 +62,7 @@ def test_an_operation_takes_the_short_path(name):
 
 def test_a_step_has_a_budget_of_calls():
     calls = own_calls_in_a_late_step(OPERATIONS["two tensors"][0], 1)
-    assert calls.total() <= 320, calls
+    assert calls.total() <= 225, calls
 
 
 def test_many_optimizers_do_not_each_start_a_search(monkeypatch):

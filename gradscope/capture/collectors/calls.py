@@ -28,10 +28,6 @@ class CallSummaries(Collector):
         self._summaries: dict[int, CallSummary] = {}
         self._known_cut_bits: dict[int, int] = {}
 
-    def count_of(self, call: BackwardCall) -> int:
-        """How many calls this one's line has made."""
-        return self._summaries[call.site.id].count
-
     def before_backward(self, call: BackwardCall) -> None:
         summary = self._summaries.get(call.site.id)
         if summary is None:
@@ -41,19 +37,22 @@ class CallSummaries(Collector):
         summary.order = self._clock.order
         if not call.nested:
             self._archive_graph(call, is_first=summary.count == 1)
-        self._note_new_cuts(call, summary)
+        if call.cut_bits:
+            self._note_new_cuts(call, summary)
         for leaf, _ in call.reached:
             leaf.facts.reached += 1
+        if call.is_under_compiled_autograd:
+            self._gaps.note("compiled-autograd", _COMPILED_AUTOGRAD)
+        if call.compiled:
+            self._gaps.note("compiled-region", _COMPILED)
+        if call.is_routine:
+            return
         summary.parameters.update([leaf.id for leaf, _ in call.receivers])
         if call.facts.kind == "grad":
             for leaf, _ in call.receivers:
                 leaf.facts.differentiated = True
         if not call.is_on_cpu and call.reached and internals.is_lazy(call.reached[0][1]):
             self._gaps.note("values", _LAZY)
-        if internals.is_compiled_autograd_on():
-            self._gaps.note("compiled-autograd", _COMPILED_AUTOGRAD)
-        if call.compiled:
-            self._gaps.note("compiled-region", _COMPILED)
 
     def after_backward(self, call: BackwardCall) -> None:
         if len(call.receivers) > len(call.reached):  # reentrant checkpoints have added theirs

@@ -32,6 +32,9 @@ class Constants:
         with suspended():
             if not output.is_cpu:
                 return self._test_later(op, site, inputs, output)
+            values = readback.readable(output)
+            if values is None or readback.has_finite_sum_on_cpu(values):
+                return 0
             on_cpu = [tensor for tensor in inputs if tensor.is_cpu]
             if readback.all_finite([output]) or not readback.all_finite(on_cpu):
                 return 0

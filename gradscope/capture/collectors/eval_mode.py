@@ -49,6 +49,8 @@ class _Pass:
 
 
 class EvalMode(OperationCollector):
+    hears_routine = False
+
     def __init__(self, clock: Clock, watches: Watches, switches: Switches, naming: Naming) -> None:
         self._clock = clock
         self._switches = switches
@@ -101,6 +103,7 @@ class EvalMode(OperationCollector):
 
     def after_step(self, step: OptimizerStep) -> None:
         self._backpropagated = [entry for entry in self._backpropagated if self._is_in_force(entry[0])][-MOST_CALLS:]
+        self.hear_routine(bool(self._candidates or self._backpropagated))
 
     def snapshot(self, record: Record) -> None:
         record.has_mode_dependent_layers = bool(self._dependent or self._dropouts)
@@ -133,6 +136,7 @@ class EvalMode(OperationCollector):
             switch.passes.append(_Pass(site, has_graph, site.walked, self._clock.order, self._name(root, call)))
         if has_graph:
             self._candidates[switch] = None
+            self.hear_routine(True)
         # One loop may serve both to evaluate and to train.
         if not has_graph and (site, True) in self._train_mode_calls and calls < MOST_CALLS:
             return self._clock.iteration

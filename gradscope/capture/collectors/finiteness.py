@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradscope.capture.collectors.blockages import Blockages
-from gradscope.capture.collectors.calls import CallSummaries
 from gradscope.capture.collectors.node_checks import NodeChecks, Sighting
 from gradscope.capture.collectors.operands import OperandScanner
 from gradscope.capture.collectors.protocol import Collector, OptimizerStep
@@ -45,14 +44,12 @@ class Finiteness(Collector):
         context: Context,
         clock: Clock,
         walker: GraphWalker,
-        summaries: CallSummaries,
         scanner: OperandScanner,
         blockages: Blockages,
     ) -> None:
         self._context = context
         self._clock = clock
         self._walker = walker
-        self._summaries = summaries
         self._scanner = scanner
         self._blockages = blockages
         self._checks = NodeChecks(context, scanner, blockages)
@@ -73,11 +70,12 @@ class Finiteness(Collector):
         call.cleanups.append(partial(self._sightings.pop, call))
         if self.weights_are_bad:
             return
-        sighting.thorough = self._summaries.count_of(call) <= THOROUGH_CALLS or self._watch_all_next
+        sighting.thorough = call.number <= THOROUGH_CALLS or self._watch_all_next
         self._watch_all_next = False
         chosen = self._checks.choose(call, sighting)
         if all(map(cmath.isfinite, call.losses())) or readback.all_finite(call.outputs):
-            self._checks.begin(call, sighting, chosen)
+            if chosen:
+                self._checks.begin(call, sighting, chosen)
             return
         sighting.loss_is_bad = True
         if not self._facts:
@@ -88,8 +86,17 @@ class Finiteness(Collector):
         sighting = self._sightings.get(call)
         if sighting is None:
             return
+        read = call.gradient_norms()
+        if (
+            call.is_on_cpu
+            and not (sighting.loss_is_bad or sighting.peaks)
+            and all(read.norms)
+            and math.isfinite(sum(read.norms))
+        ):
+            self._streak = 0
+            return
         doubtful = []
-        for leaf, gradient, norm in call.gradient_norms():
+        for leaf, gradient, norm in zip(read.leaves, read.gradients, read.norms, strict=True):
             if not math.isfinite(norm):
                 doubtful.append((leaf, gradient))
             elif not norm and leaf is not None and not sighting.thorough and leaf not in self._had_zero_gradient:
@@ -109,7 +116,8 @@ class Finiteness(Collector):
             self._streak = 0
 
     def after_step(self, step: OptimizerStep) -> None:
-        self.weights_written(step.with_gradient, step.site)
+        if self._unapplied:
+            self.weights_written(step.with_gradient, step.site)
 
     def weights_written(self, weights: list[Leaf], site: CallSite) -> None:
         if not self._unapplied:

@@ -15,7 +15,6 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from gradscope.capture.collectors.calls import CallSummaries
 from gradscope.capture.collectors.protocol import Collector
 from gradscope.capture.core.context import Context
 from gradscope.capture.graphs.archive import Archive
@@ -68,9 +67,10 @@ class _Measured(NamedTuple):
 
 
 class GradientFlow(Collector):
-    def __init__(self, context: Context, summaries: CallSummaries, archive: Archive) -> None:
+    hears_routine = False
+
+    def __init__(self, context: Context, archive: Archive) -> None:
         self._context = context
-        self._summaries = summaries
         self._archive = archive
         self._graphs: dict[int, int] = {}  # calls over the same operations and leaves share a graph
         self._pending: dict[BackwardCall, _Pending] = {}
@@ -78,8 +78,7 @@ class GradientFlow(Collector):
         self._latest: dict[int, _Measured] = {}  # by line
 
     def before_backward(self, call: BackwardCall) -> None:
-        count = self._summaries.count_of(call)
-        if call.nested or count.bit_count() != 1 or internals.is_transformed() or self._can_wait(call, count):
+        if call.nested or call.number.bit_count() != 1 or internals.is_transformed() or self._can_wait(call):
             return
         is_new_line = call.site.id not in self._flows
         if len(call.nodes) > MOST_NODES or (is_new_line and len(self._flows) >= MOST_LINES):
@@ -96,7 +95,7 @@ class GradientFlow(Collector):
     def after_backward(self, call: BackwardCall) -> None:
         if pending := self._pending.get(call):
             readback.read_later(pending.numbers, partial(self._receive, pending))
-            self._latest[call.site.id] = _Measured(self._summaries.count_of(call), call.form, _latest_norms(call))
+            self._latest[call.site.id] = _Measured(call.number, call.form, _latest_norms(call))
 
     def iterations_merged(self) -> None:
         for flows in self._flows.values():
@@ -107,9 +106,9 @@ class GradientFlow(Collector):
         flows = [flow for flows in self._flows.values() for flow in flows]
         record.flows = sorted(flows, key=lambda flow: flow.backward.iteration)
 
-    def _can_wait(self, call: BackwardCall, count: int) -> bool:
+    def _can_wait(self, call: BackwardCall) -> bool:
         latest = self._latest.get(call.site.id)
-        if latest is None or len(call.nodes) <= FEW_NODES or count >= LONGEST_WAIT * latest.calls:
+        if latest is None or len(call.nodes) <= FEW_NODES or call.number >= LONGEST_WAIT * latest.calls:
             return False
         norms = _latest_norms(call)
         if call.form != latest.form or norms.keys() != latest.norms.keys():

@@ -37,6 +37,8 @@ class _Sent:
 
 
 class Gathers(OperationCollector):
+    hears_routine = False
+
     def __init__(self, context: Context, clock: Clock, values: Values, cuts: Cuts) -> None:
         self._record = context.record
         self._sent: list[_Sent] = []  # in this iteration
@@ -83,6 +85,7 @@ class Gathers(OperationCollector):
             computed = [behind for behind in walk([node], SOURCE_SEARCH_NODES) if type(behind) is not AccumulateGrad]
             orders = {earlier.order for earlier in map(stamp_of, computed) if earlier}
             self._sent.append(_Sent(cut, bit, stamp.order, tensor.output_nr, orders))
+            self.hear_routine(True)
 
 
 def _reaches(call: BackwardCall, sent: _Sent) -> bool:

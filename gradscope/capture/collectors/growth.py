@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
+from operator import attrgetter
 
 from gradscope.capture.collectors.holders import Holders
 from gradscope.capture.collectors.protocol import Collector
 from gradscope.capture.core.clock import Clock
-from gradscope.capture.stacks.sites import CallSite, CallSites
+from gradscope.capture.stacks.sites import CallSite, CallSites, count_tokens
 from gradscope.record.facts import LiveNodes
 from gradscope.record.model import Record
 
@@ -19,6 +20,7 @@ RISES_TO_SEARCH = (5, 20)  # iterations
 PASSES_TO_SEARCH = 4
 MOST_NODES_TO_SEARCH_AGAIN = 64
 LONGEST_SERIES = 16
+_made_by = attrgetter("made")
 
 Saving = dict[CallSite, int]
 """The nodes of each line that backward has not freed."""
@@ -27,7 +29,6 @@ Saving = dict[CallSite, int]
 @dataclass
 class _Trend:
     live: int = 0  # at the end of the latest iteration
-    made: int = 0
     rising: int = 0  # iterations since the number last fell, in which it grew
     level: int = 0
     searched: int = 0  # how many were alive at the latest search for holders
@@ -41,6 +42,8 @@ class Growth(Collector):
         self._active = sites.active
         self._holders = holders
         self._trends: dict[CallSite, _Trend] = {}
+        self._made: dict[CallSite, int] = {}  # up to the end of the latest iteration
+        self._settled_counts: tuple[list[CallSite], list[int]] | None = None
         self.at_iteration_end: tuple[int, Saving] = 0, {}  # as from `live`
 
     def check(self, site: CallSite) -> None:
@@ -57,12 +60,22 @@ class Growth(Collector):
                 self._search(across_iterations=False)
 
     def iteration_ended(self, iteration: int) -> None:
+        """No trend changes while the numbers of live nodes stay as they were."""
+        sites = list(self._active)
+        counts = sites, count_tokens(sites)
+        if counts != self._settled_counts or iteration.bit_count() == 1:
+            self._follow_trends(iteration)
+            has_risen = any(trend.facts and trend.facts.rising for trend in list(self._trends.values()))
+            self._settled_counts = None if has_risen else counts
+        self._made.update(zip(sites, map(_made_by, sites), strict=True))
+
+    def _follow_trends(self, iteration: int) -> None:
         nodes = 0
         saving: Saving = {}
         is_search_due = False
         for site in list(self._active):
             trend = self._trends.get(site) or self._trend(site)
-            live, made = site.live_nodes(), site.made - trend.made
+            live, made = site.live_nodes(), site.made - self._made.get(site, 0)
             nodes += live
             if live and (with_saved := site.nodes_with_saved()):
                 saving[site] = with_saved
@@ -78,7 +91,7 @@ class Growth(Collector):
                 site.check_at = 0
             if trend.facts and trend.facts.rising:
                 _extend_series(trend.facts.series, iteration, live)
-            trend.live, trend.made = live, site.made
+            trend.live = live
         self.at_iteration_end = nodes, saving
         if is_search_due:
             self._search(across_iterations=True)

@@ -39,10 +39,7 @@ class Holders:
         self._archive = archive
         self._holders: dict[tuple[str, int], Holder] = {}
         self._searches: Counter[bool] = Counter()
-
-    @property
-    def searches(self) -> int:
-        return self._searches.total()
+        self.searches = 0
 
     def so_far(self) -> list[Holder]:
         return list(self._holders.values())
@@ -54,6 +51,7 @@ class Holders:
             self._context.gaps.note("holder-searches")
             return
         self._searches[across_iterations] += 1
+        self.searches += 1
         with suspended():
             groups = list(self._held_tensors().items())
             measured = [self._measure(name, tensors) for name, tensors in groups[:MEASURED_NAMES]]

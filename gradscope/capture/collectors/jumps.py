@@ -28,12 +28,13 @@ class Jumps(Collector):
         self._norms: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
 
     def after_backward(self, call: BackwardCall) -> None:
-        scale, losses, norms = call.loss_scale(), call.losses(), call.gradient_norms()
+        scale, losses, read = call.loss_scale(), call.losses(), call.gradient_norms()
         loss = _rise(self._losses[call.site.id], abs(losses[0]) / scale) if losses else None
-        norm = _rise(self._norms[call.site.id], math.hypot(*[size for _, _, size in norms]) / scale)
+        norm = _rise(self._norms[call.site.id], math.hypot(*read.norms) / scale)
         if not (loss or norm):
             return
-        jump = Jump(call.facts, loss, norm, {leaf.id: rounded(size / scale) for leaf, _, size in norms if leaf})
+        sizes = zip(read.leaves, read.norms, strict=True)
+        jump = Jump(call.facts, loss, norm, {leaf.id: rounded(size / scale) for leaf, size in sizes if leaf})
         is_largest = all(jump.factor > earlier.factor for earlier in self._jumps)
         if len(self._jumps) < FREE_JUMPS or (is_largest and len(self._jumps) < MOST_JUMPS):
             jump.backward = call.keep()

@@ -44,6 +44,8 @@ class _Line:
 
 
 class LateWrites(OperationCollector):
+    hears_routine = False
+
     def __init__(self, context: Context, clock: Clock, watches: Watches, effects: StepEffects) -> None:
         self._effects = effects
         self._record = context.record
@@ -52,8 +54,6 @@ class LateWrites(OperationCollector):
         self._watches = watches
         self._lines: dict[CallSite, _Line] = {}
         self._layer_ran = False  # since the latest step
-        self._backward_ran = True  # likewise
-        self._is_stepping = False
 
     def watches(self, name: str) -> bool:
         return name in _LAYERS
@@ -63,8 +63,8 @@ class LateWrites(OperationCollector):
         return NEVER
 
     def weights_written(self, weights: list[Leaf], site: CallSite) -> None:
-        if self._backward_ran:  # such a write is part of the update, or perturbs the weights for one pass
-            if not self._is_stepping:
+        if not self._clock.is_after_step:  # such a write is part of the update, or perturbs the weights for one pass
+            if not self._clock.is_in_step:
                 for written in self._lines.values():
                     if written.leaf in weights:
                         written.facts.perturbed = site.id
@@ -83,21 +83,18 @@ class LateWrites(OperationCollector):
             line.leaf = max([line.leaf, *filter(_is_learning, weights)], key=lambda leaf: len(leaf.facts.shape))
 
     def before_backward(self, call: BackwardCall) -> None:
-        if not self._backward_ran:
+        if self._clock.is_after_step:
             for line in self._lines.values():
                 if line.has_written and line.measured < MEASURED_WRITES:
                     line.at_backward = _digest(line.leaf)
-        self._backward_ran = True
 
     def step_begins(self, step: OptimizerStep) -> None:
         """Measure only now, since a write may be taken back before the step, as with binary weights."""
-        self._is_stepping = True
         for line in self._lines.values():
             if line.facts.optimizer == step.id and line.has_written and line.measured < MEASURED_WRITES:
                 self._measure(line)
 
     def after_step(self, step: OptimizerStep) -> None:
-        self._backward_ran = self._is_stepping = False
         for line in self._lines.values():
             if line.facts.optimizer != step.id:
                 continue
@@ -120,6 +117,7 @@ class LateWrites(OperationCollector):
         facts.first_step = self._record.optimizers[optimizer].steps
         self._record.writes_after_steps.append(facts)
         line = self._lines[site] = _Line(facts, leaf)
+        self.hear_routine(True)
         return line
 
     def _measure(self, line: _Line) -> None:

@@ -75,6 +75,8 @@ class Inspector:
 
 
 class Lineages(OperationCollector):
+    hears_routine = False
+
     def __init__(
         self,
         context: Context,
@@ -107,6 +109,7 @@ class Lineages(OperationCollector):
         if site not in self._known_sites:
             self._known_sites.add(site)
             self._has_late_line |= iteration > self._woken_in
+            self.hear_routine(self._has_late_line)
         heard = self._hear(call)
         wishes = [inspector.inspect(heard) for inspector in self._inspectors]
         first_iteration, calls = self._hearings.get(site, (iteration, 0))
@@ -120,6 +123,7 @@ class Lineages(OperationCollector):
         if not self._has_late_line:
             return
         self._has_late_line = False
+        self.hear_routine(False)
         self._rehearings += 1
         if self._rehearings > MOST_REHEARINGS:
             self._gaps.note("late-lines")

@@ -18,11 +18,13 @@ CHECKED_STEPS = 2  # of each optimizer; later checks come as the number of itera
 
 
 class Movement(Collector):
+    hears_routine = False
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._watched: set[Leaf] = set()
         self._unmoved: dict[Leaf, Tensor] = {}  # with their first fingerprints
-        self._checked_at: dict[Leaf, int] = {}  # the value of `Leaf.updated` at this iteration's check
+        self._checked_at: dict[Leaf, tuple[int, int]] = {}  # the iteration and `Leaf.updated` at the latest check
 
     def watch(self, weights: Iterable[tuple[Leaf, Tensor]]) -> None:
         """Take the first fingerprint of those that have none."""
@@ -41,6 +43,8 @@ class Movement(Collector):
         if not self._watched.issuperset(step.members):
             weights = zip(step.members, step.parameters, strict=True)
             self.watch((leaf, tensor) for leaf, tensor in weights if tensor.requires_grad or tensor.grad is not None)
+            if not self._watched.issuperset(step.members):  # a frozen one may be unfrozen at any step
+                self.hear_routine(True)
 
     def after_step(self, step: OptimizerStep) -> None:
         if step.facts.steps <= CHECKED_STEPS:
@@ -48,8 +52,7 @@ class Movement(Collector):
 
     def iteration_ended(self, iteration: int) -> None:
         if iteration.bit_count() == 1:
-            self.check([leaf for leaf in self._unmoved if self._checked_at.get(leaf) != leaf.updated])
-        self._checked_at.clear()
+            self.check([leaf for leaf in self._unmoved if self._checked_at.get(leaf) != (iteration, leaf.updated)])
 
     def snapshot(self, record: Record) -> None:
         self.check(list(self._unmoved))
@@ -67,7 +70,7 @@ class Movement(Collector):
                 continue
             now = digests.fingerprint(tensor)
             if now is not None:
-                self._checked_at[leaf] = leaf.updated
+                self._checked_at[leaf] = self._clock.iteration, leaf.updated
                 readback.read_later([first, now], partial(self._note, leaf, self._clock.iteration))
 
     def _note(self, leaf: Leaf, iteration: int, fingerprints: list[int]) -> None:

@@ -11,12 +11,12 @@ from __future__ import annotations
 import cmath
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from gradscope.capture.collectors.blockages import Blockages
@@ -46,16 +46,15 @@ class _Peaks(NamedTuple):
     received: list[float | None]
 
 
-@dataclass
-class Sighting:
+class Sighting(Struct):
     """What was seen during one backward call. It holds no node, since a delayed read refers to it."""
 
     thorough: bool = False
     loss_is_bad: bool = False
     node: int | None = None  # the first whose backward gave NaN or inf
     received: bool = False  # that node was itself handed one
-    operands: dict[int, list[Operand]] = field(default_factory=dict)
-    peaks: list[_Peaks] = field(default_factory=list)  # of the nodes that ran on a device, in their order
+    operands: dict[int, list[Operand]] = {}
+    peaks: list[_Peaks] = []  # of the nodes that ran on a device, in their order
 
     @property
     def is_settled(self) -> bool:
@@ -83,8 +82,11 @@ class NodeChecks:
         if sighting.thorough and len(call.nodes) > THOROUGH_NODES:
             self._context.gaps.note("nan-hooks")
             sighting.thorough = False
-        indices = range(len(call.nodes)) if sighting.thorough else self._plan(call)
-        chosen = [index for index in indices if call.kinds[index] is not internals.AccumulateGrad]
+        chosen = _computing(call, range(len(call.nodes))) if sighting.thorough else self._plans.get(call.form)
+        if chosen is None:
+            if len(self._plans) > MOST_PLANS:
+                self._plans.clear()
+            chosen = self._plans[call.form] = _computing(call, nodes_to_watch(call.nodes))
         if chosen and not call.is_on_cpu:
             sighting.operands = self._scanner.ranges_later([call.nodes[index] for index in chosen], call.nodes)
         return chosen
@@ -115,14 +117,6 @@ class NodeChecks:
             self._context.gaps.note("nan-scans")
             return {}
         return self._scanner.operands_under(roots, call.nodes)
-
-    def _plan(self, call: BackwardCall) -> list[int]:
-        plan = self._plans.get(call.form)
-        if plan is None:
-            if len(self._plans) > MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[call.form] = nodes_to_watch(call.nodes)
-        return plan
 
     def _scan_under_nonfinite_operands(self, call: BackwardCall, sighting: Sighting) -> None:
         """Find where a NaN that the loss does not show came from, before backward frees the evidence.
@@ -161,6 +155,10 @@ class NodeChecks:
         elif sighting.thorough and not all(totals):
             has_received = not all(readback.are_zero([gradient for gradient in received if gradient is not None]))
             self._blockages.note(call, call.nodes[index], readback.are_zero(given), has_received)
+
+
+def _computing(call: BackwardCall, indices: Iterable[int]) -> list[int]:
+    return [index for index in indices if call.kinds[index] is not internals.AccumulateGrad]
 
 
 def _measure_later(sighting: Sighting, node: int, results: list[Tensor], received: list[Tensor]) -> None:

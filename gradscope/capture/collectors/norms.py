@@ -10,8 +10,8 @@ from gradscope.capture.graphs.backward import BackwardCall
 
 class GradientNorms(Collector):
     def after_backward(self, call: BackwardCall) -> None:
-        scale = call.loss_scale()
-        for leaf, _, norm in call.gradient_norms():
+        scale, read = call.loss_scale(), call.gradient_norms()
+        for leaf, norm in zip(read.leaves, read.norms, strict=True):
             if leaf is None:
                 continue
             facts = leaf.facts

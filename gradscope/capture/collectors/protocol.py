@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -17,8 +17,7 @@ from gradscope.record import training
 from gradscope.record.model import Record
 
 
-@dataclass(slots=True)
-class OptimizerStep:
+class OptimizerStep(Struct):
     """One call of `optimizer.step()`. It holds tensors, so a collector must not keep it."""
 
     id: int  # of the optimizer
@@ -32,7 +31,20 @@ class OptimizerStep:
 
 
 class Collector:
-    """Fills one part of the record. It overrides the events that it needs, which come under `suspended()`."""
+    """Fills one part of the record. It overrides the events that it needs, which come under `suspended()`.
+
+    Most events of a run are routine: a backward call or a step that repeats the previous one, or the end of an
+    iteration whose number is no power of two. A collector that has no use for those is spared them.
+    """
+
+    hears_routine = True
+    on_hearing_changed: Callable[[], None] | None = None
+
+    def hear_routine(self, wanted: bool) -> None:
+        if wanted != self.hears_routine:
+            self.hears_routine = wanted
+            if self.on_hearing_changed is not None:
+                self.on_hearing_changed()
 
     def before_backward(self, call: BackwardCall) -> None:
         """The graph has been walked, and the engine is about to run. This includes nested calls."""
@@ -69,30 +81,49 @@ class Collectors:
     """Tells each event to the collectors in their order. An error in one does not keep it from the others."""
 
     def __init__(self, context: Context, collectors: Sequence[Collector]) -> None:
-        self._context = context
+        self._note_internal_error = context.note_internal_error
         self._collectors = collectors
-        self.before_backward: Callable[[BackwardCall], None] = self._teller("before_backward")
-        self.after_backward: Callable[[BackwardCall], None] = self._teller("after_backward")
+        self._routine_listeners: dict[str, list[Any]] = {}
+        self.before_backward: Callable[[BackwardCall, bool], None] = self._routine_teller("before_backward")
+        self.after_backward: Callable[[BackwardCall, bool], None] = self._routine_teller("after_backward")
+        self.step_begins: Callable[[OptimizerStep, bool], None] = self._routine_teller("step_begins")
+        self.before_step: Callable[[OptimizerStep, bool], None] = self._routine_teller("before_step")
+        self.after_step: Callable[[OptimizerStep, bool], None] = self._routine_teller("after_step")
+        self.iteration_ended: Callable[[int, bool], None] = self._routine_teller("iteration_ended")
         self.backward_failed: Callable[[BackwardCall, Exception], None] = self._teller("backward_failed")
-        self.step_begins: Callable[[OptimizerStep], None] = self._teller("step_begins")
-        self.before_step: Callable[[OptimizerStep], None] = self._teller("before_step")
-        self.after_step: Callable[[OptimizerStep], None] = self._teller("after_step")
         self.weights_written: Callable[[list[Leaf], CallSite], None] = self._teller("weights_written")
-        self.iteration_ended: Callable[[int], None] = self._teller("iteration_ended")
         self.iterations_merged: Callable[[], None] = self._teller("iterations_merged")
         self.snapshot: Callable[[Record], None] = self._teller("snapshot")
+        for collector in collectors:
+            collector.on_hearing_changed = self._routine_listeners.clear
+
+    def _listeners(self, event: str) -> list[Any]:
+        methods = [getattr(collector, event) for collector in self._collectors]
+        return [method for method in methods if method.__func__ is not getattr(Collector, event)]
 
     def _teller(self, event: str) -> Callable[..., None]:
-        unheard = getattr(Collector, event)
-        listeners = [getattr(collector, event) for collector in self._collectors]
-        listeners = [listener for listener in listeners if listener.__func__ is not unheard]
-        note_internal_error = self._context.note_internal_error
+        listeners = self._listeners(event)
 
         def tell(*arguments: Any) -> None:
             for listener in listeners:
                 try:
                     listener(*arguments)
                 except Exception as error:
-                    note_internal_error(error)
+                    self._note_internal_error(error)
+
+        return tell
+
+    def _routine_teller(self, event: str) -> Callable[[Any, bool], None]:
+        everyone, by_event = self._listeners(event), self._routine_listeners
+
+        def tell(subject: Any, is_routine: bool) -> None:
+            listeners = by_event.get(event) if is_routine else everyone
+            if listeners is None:
+                listeners = by_event[event] = [method for method in everyone if method.__self__.hears_routine]
+            for listener in listeners:
+                try:
+                    listener(subject)
+                except Exception as error:
+                    self._note_internal_error(error)
 
         return tell

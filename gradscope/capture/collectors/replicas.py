@@ -37,6 +37,8 @@ class _Passes:
 
 
 class Replicas(OperationCollector):
+    hears_routine = False
+
     def __init__(self, context: Context, clock: Clock, values: Values, leaves: Leaves) -> None:
         self._facts = context.record.replication
         self._clock = clock
@@ -60,6 +62,7 @@ class Replicas(OperationCollector):
         self._facts.hides_collectives = not internals.are_collectives_visible()
         self._wrappers[wrapper] = _Passes(facts)
         self._all.append(self._wrappers[wrapper])
+        self.hear_routine(True)
 
     def note_forward(self, wrapper: Module, syncs: bool) -> None:
         if passes := self._wrappers.get(wrapper):

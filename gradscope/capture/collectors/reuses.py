@@ -11,9 +11,12 @@ NOTED_VISITS = (2, 3, 8)  # a line's graph is taken anew as its old nodes reach 
 
 
 class Reuses(Collector):
+    hears_routine = False
+
     def __init__(self) -> None:
         self._reuses: dict[int, Reuse] = {}
         self._times_noted: dict[int, int] = {}
+        self.count = 0
 
     def before_backward(self, call: BackwardCall) -> None:
         if call.nested or not call.revisited:
@@ -27,11 +30,8 @@ class Reuses(Collector):
         updates = {leaf.id: leaf.updated for leaf, _ in call.reached}
         if min(reused) < max(updates.values(), default=0):
             self._times_noted[call.site.id] = times + 1
+            self.count += 1
             self._reuses[call.site.id] = Reuse(call.keep(), updates)
-
-    @property
-    def count(self) -> int:
-        return sum(self._times_noted.values())
 
     def snapshot(self, record: Record) -> None:
         record.reuses = list(self._reuses.values())

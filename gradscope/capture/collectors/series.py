@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import TypeVar
+from itertools import starmap
 
 from msgspec.structs import replace
 
@@ -20,7 +20,6 @@ MOST_SAMPLES = 400
 MOST_GROUPS = 12
 MOST_NORM_SAMPLES = 64
 MOST_LOSSES = 8  # of one iteration
-Key = TypeVar("Key")
 
 
 class Series(Collector):
@@ -29,7 +28,7 @@ class Series(Collector):
         self._samples: list[Sample] = []
         self._unmeasured: dict[int, Saving] = {}  # by iteration, the nodes whose saved tensors had no known size yet
         self._stride = 1
-        self._norm_samples: list[NormSample] = []
+        self._norm_samples: list[tuple[int, dict[Leaf, float]]] = []  # with their iterations
         self._norm_stride = 1
         self._steps = 0
         self._loss: float | None = None
@@ -49,13 +48,14 @@ class Series(Collector):
                 self._losses[call.site.id] = self._loss
 
     def after_backward(self, call: BackwardCall) -> None:
-        scale = call.loss_scale()
-        for leaf, _, norm in call.gradient_norms():
+        scale, read = call.loss_scale(), call.gradient_norms()
+        for leaf, norm in zip(read.leaves, read.norms, strict=True):
             if leaf is not None:
                 self._norms[leaf] = norm / scale
 
     def after_step(self, step: OptimizerStep) -> None:
-        self._steps = max(self._steps, step.facts.steps)
+        if step.facts.steps > self._steps:
+            self._steps = step.facts.steps
 
     def iteration_ended(self, iteration: int) -> None:
         if (iteration - 1) % self._stride == 0:
@@ -64,7 +64,7 @@ class Series(Collector):
                 self._samples, self._stride = self._samples[::2], self._stride * 2
                 self._unmeasured = {sample.iteration: self._unmeasured[sample.iteration] for sample in self._samples}
         if (iteration - 1) % self._norm_stride == 0:
-            self._norm_samples.append(self._norm_sample(iteration))
+            self._norm_samples.append((iteration, self._norms))
             if len(self._norm_samples) > MOST_NORM_SAMPLES:
                 self._norm_samples, self._norm_stride = self._norm_samples[::2], self._norm_stride * 2
         self._loss, self._losses, self._norms = None, {}, {}
@@ -77,9 +77,9 @@ class Series(Collector):
         if not record.iterations:
             return
         record.samples = list(map(self._finished, self._samples))
-        record.norm_samples = list(map(_rounded_norms, self._norm_samples))
+        record.norm_samples = list(starmap(_norm_sample, self._norm_samples))
         if self._norms:
-            record.norm_samples.append(_rounded_norms(self._norm_sample(record.iterations)))
+            record.norm_samples.append(_norm_sample(record.iterations, self._norms))
         if self._samples and self._samples[-1].iteration == record.iterations:
             return
         if self._norms or self._loss is not None or not self._samples:
@@ -104,9 +104,6 @@ class Series(Collector):
             norms[group] = math.hypot(*map(values.__getitem__, indices))
         return Sample(iteration, live_nodes, held_bytes, self._loss, norms, self._losses.copy(), self._steps)
 
-    def _norm_sample(self, iteration: int) -> NormSample:
-        return NormSample(iteration, {leaf.id: norm for leaf, norm in self._norms.items()})
-
     def _regroup(self, leaves: list[Leaf]) -> None:
         self._grouped, self._indices = leaves, {}
         for index, leaf in enumerate(leaves):
@@ -124,13 +121,13 @@ class Series(Collector):
         return self._groups[name]
 
 
-def _rounded(norms: dict[Key, Norm]) -> dict[Key, Norm]:
+def _rounded(norms: dict[str, Norm]) -> dict[str, Norm]:
     """Rounding is slow, and so waits until the record is taken."""
     return {key: None if norm is None else rounded(norm) for key, norm in norms.items()}
 
 
-def _rounded_norms(sample: NormSample) -> NormSample:
-    return NormSample(sample.iteration, _rounded(sample.norms))
+def _norm_sample(iteration: int, norms: dict[Leaf, float]) -> NormSample:
+    return NormSample(iteration, {leaf.id: rounded(norm) for leaf, norm in list(norms.items())})
 
 
 def _saved_bytes(saving: Saving) -> int:

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
+from operator import sub
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +18,24 @@ from gradscope.capture.collectors.protocol import Collector, OptimizerStep
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.leaves.state import Leaf
-from gradscope.capture.torchapi import digests, readback
+from gradscope.capture.torchapi import digests, internals, readback
 from gradscope.record.updates import Changes, StepEffect
 
 RATE_FACTOR = 10
 MOST_STEPS_FOR_RATES = 24  # of one optimizer
 
 
+class _Samples(NamedTuple):
+    parameter: int
+    first: Tensor
+    before: Tensor
+    after: Tensor
+    gradient: Tensor
+
+
 class StepEffects(Collector):
+    hears_routine = False
+
     def __init__(self, context: Context, clock: Clock, movement: Movement) -> None:
         self._effects = context.record.step_effects
         self._gaps = context.gaps
@@ -54,9 +68,12 @@ class StepEffects(Collector):
         if step.id not in self._running:
             return
         effect, samples = self._running.pop(step.id)
+        if effect.step != step.facts.steps:  # that step raised
+            return
         self._effects.append(effect)
         step.facts.keeps_own_state = _keeps_own_state(step.optimizer)
         self._movement.check(step.members)
+        groups: dict[object, list[_Samples]] = {}
         for leaf, tensor in zip(step.members, step.parameters, strict=True):
             before = samples.get(leaf)
             if before is None or not tensor.is_leaf:
@@ -65,12 +82,13 @@ class StepEffects(Collector):
             if first is None or not digests.are_alike(first, before):
                 first = self._first[leaf] = before
             after, gradient = digests.sample(tensor), digests.sample(tensor.grad)
-            if after is None or gradient is None or not digests.are_alike(after, before) or len(gradient) != len(after):
+            if after is None or gradient is None or not digests.are_alike(after, before):
                 continue
-            # A scaler may skip the step for a gradient that is not finite.
-            pushed = (gradient != 0) & gradient.isfinite()
-            counts = torch.stack([pushed, pushed & (after != before), pushed & (after != first)]).sum(1)
-            readback.read_later([counts], partial(_note_changes, effect, leaf.id))
+            if gradient.numel() == after.numel():
+                kind = after.device, after.dtype, gradient.dtype
+                groups.setdefault(kind, []).append(_Samples(leaf.id, first, before, after, gradient))
+        for group in groups.values():
+            _count_changes(effect, group)
 
     def _is_due_for_rates(self, optimizer: int, rates: dict[int, float]) -> bool:
         measured = self._measured_rates.get(optimizer, rates)
@@ -94,5 +112,19 @@ def _are_near(rate: float, other: float) -> bool:
     return rate == other or (rate < other * RATE_FACTOR and other < rate * RATE_FACTOR)
 
 
-def _note_changes(effect: StepEffect, parameter: int, values: list[list[int]]) -> None:
-    effect.changes[parameter] = Changes(*values[0])
+def _count_changes(effect: StepEffect, group: list[_Samples]) -> None:
+    """Count for all the weights at once: running totals are taken at the end of each sample."""
+    parameters, *columns = zip(*group, strict=True)
+    with internals.no_autocast():  # it refuses to join the other half-precision type
+        first, before, after, gradient = map(torch.cat, columns)
+    pushed = (gradient != 0) & gradient.isfinite()  # a scaler may skip the step for a gradient that is not finite
+    totals = torch.stack([pushed, pushed & (after != before), pushed & (after != first)], 1).cumsum(
+        0, dtype=torch.int32
+    )
+    ends = accumulate(samples.after.numel() for samples in group)
+    readback.read_later([totals[end - 1] for end in ends], partial(_note_changes, effect, parameters))
+
+
+def _note_changes(effect: StepEffect, parameters: Sequence[int], totals: list[list[int]]) -> None:
+    for parameter, (earlier, later) in zip(parameters, pairwise([[0, 0, 0], *totals]), strict=True):
+        effect.changes[parameter] = Changes(*map(sub, later, earlier))

@@ -10,10 +10,9 @@ from gradscope import ops
 from gradscope.capture.collectors.lineages import HeardCall, Lineages, Trail, followable
 from gradscope.capture.collectors.mode_layers import MODE_DEPENDENT, calling_modules, dependence_of, modules_in
 from gradscope.capture.collectors.switches import ByModule, Switches
-from gradscope.capture.collectors.watching import NEVER, OperationCall, OperationCollector, Watches
+from gradscope.capture.collectors.watching import NEVER, WITHOUT_GRAPH, OperationCall, OperationCollector, Watches
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.gaps import GapLog
-from gradscope.capture.graphs.backward import BackwardCall
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi import internals
 from gradscope.record.model import Record
@@ -63,8 +62,7 @@ class TrainMode(OperationCollector):
         self._layer_calls = ByModule()
         self._trails: dict[tuple[CallSite, bool], OutputTrail] = {}  # by whether gradients were enabled
         self._late_passes = 0
-        self._last_backward = 0
-        # One line is heard in every call, for a loop that serves both to train and to evaluate.
+        # One line is heard whenever it builds no graph, for a loop that serves both to train and to evaluate.
         self._sentinel: CallSite | None = None
         self._sentinel_calls = 0
         switches.listeners.append(lambda: watches.wake(self))
@@ -88,11 +86,8 @@ class TrainMode(OperationCollector):
     def _next_hearing(self, site: CallSite) -> int:
         if site is self._sentinel and self._sentinel_calls < SENTINEL_CALLS:
             self._sentinel_calls += 1
-            return self._clock.iteration
+            return WITHOUT_GRAPH
         return NEVER
-
-    def after_backward(self, call: BackwardCall) -> None:
-        self._last_backward = self._clock.order
 
     def snapshot(self, record: Record) -> None:
         record.train_mode_passes = []
@@ -129,7 +124,7 @@ class TrainMode(OperationCollector):
                 return
             self._lineages.hear_again()
         switch = self._switches.latest(layer)
-        is_switched = switch is not None and switch.order > self._last_backward
+        is_switched = switch is not None and switch.order > self._clock.last_backward
         facts = TrainModePass(
             site.stack.module or type(layer).__name__,
             site.id,

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradscope.capture.collectors.calls import CallSummaries
 from gradscope.capture.collectors.protocol import Collector, OptimizerStep
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.graphs.backward import BackwardCall
@@ -28,17 +27,19 @@ class _Before(NamedTuple):
 class UpdateSizeMeter(Collector):
     """Copies a sample of each weight as the number of backward calls doubles, and compares it after the next update."""
 
-    def __init__(self, clock: Clock, summaries: CallSummaries) -> None:
+    hears_routine = False
+
+    def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._summaries = summaries
         self._before: dict[Leaf, _Before] = {}
         self._measured: list[UpdateSizes] = []
         self._is_due = False  # a backward call has taken samples, and no update has followed
         self._has_written = False
 
     def before_backward(self, call: BackwardCall) -> None:
-        if not call.nested and self._summaries.count_of(call).bit_count() == 1 and not internals.is_transformed():
+        if not call.nested and call.number.bit_count() == 1 and not internals.is_transformed():
             self._is_due = True
+            self.hear_routine(True)
             self._sample(call.receivers)
 
     def before_step(self, step: OptimizerStep) -> None:
@@ -47,15 +48,16 @@ class UpdateSizeMeter(Collector):
             self._sample(pair for pair in zip(step.members, step.parameters, strict=True) if pair[0] in stepped)
 
     def after_step(self, step: OptimizerStep) -> None:
-        self._has_written = True
+        self._has_written = self.hears_routine
 
     def weights_written(self, weights: list[Leaf], site: CallSite) -> None:
-        self._has_written = True
+        self._has_written = self.hears_routine
 
     def iteration_ended(self, iteration: int) -> None:
         if self._has_written:
             self._is_due = self._has_written = False
             self._compare(iteration)
+            self.hear_routine(bool(self._before))
 
     def iterations_merged(self) -> None:
         for measured in self._measured:

@@ -11,10 +11,12 @@ from typing import Any
 from gradscope.capture.collectors.protocol import Collector
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
+from gradscope.capture.stacks.admissions import Admissions
 from gradscope.capture.stacks.sites import CallSite
 from gradscope.capture.torchapi.guard import suspended
 
 NEVER = sys.maxsize
+WITHOUT_GRAPH = -1
 
 
 @dataclass(slots=True)
@@ -47,6 +49,7 @@ class OperationCollector(Collector):
         """Hear of a call, under `suspended()`. Gives the first iteration in which to hear of its line again.
 
         That is the current one for every call, twice the current one for a doubling schedule, or `NEVER`.
+        `WITHOUT_GRAPH` asks for the line's next call that builds no node.
         """
         raise NotImplementedError
 
@@ -58,28 +61,40 @@ class Watch:
         self._context = context
         self._clock = clock
         self._schedules: dict[OperationCollector, dict[CallSite, int]] = {collector: {} for collector in collectors}
-        self.due: dict[CallSite, int] = {}  # the earliest of the schedules, which the observer tests
+        self.due: dict[CallSite, int] = {}  # the earliest iteration in the schedules
+        self.due_without_graph: set[CallSite] = set()
 
-    def tell(self, call: OperationCall) -> None:
-        site, earliest = call.site, NEVER
+    def is_due(self, site: CallSite, has_graph: bool) -> bool:
+        return self.due.get(site, 0) <= self._clock.iteration or (not has_graph and site in self.due_without_graph)
+
+    def tell(self, call: OperationCall, has_graph: bool) -> None:
+        site = call.site
         with suspended():
             for collector, schedule in self._schedules.items():
                 due = schedule.get(site, 0)
-                if due <= self._clock.iteration:
-                    due = schedule[site] = self._context.guarded(collector.after_operation, call) or NEVER
-                earliest = min(earliest, due)
-        self.due[site] = earliest
+                if due <= self._clock.iteration and not (due == WITHOUT_GRAPH and has_graph):
+                    schedule[site] = self._context.guarded(collector.after_operation, call) or NEVER
+        wishes = {schedule.get(site, 0) for schedule in self._schedules.values()}  # one may have woken another
+        self.due[site] = min(wishes - {WITHOUT_GRAPH}, default=NEVER)
+        if WITHOUT_GRAPH in wishes:
+            self.due_without_graph.add(site)
+        else:
+            self.due_without_graph.discard(site)
 
-    def wake(self, collector: OperationCollector) -> None:
-        if self._schedules.get(collector):
+    def wake(self, collector: OperationCollector) -> list[CallSite]:
+        """Gives the lines that the collector had heard."""
+        sites = list(self._schedules.get(collector, ()))
+        if sites:
             self._schedules[collector].clear()
             self.due.clear()
+        return sites
 
 
 class Watches:
     """Makes the `Watch` of each function. Collectors are added before the first operation."""
 
-    def __init__(self, context: Context, clock: Clock) -> None:
+    def __init__(self, context: Context, clock: Clock, admissions: Admissions) -> None:
+        self._admissions = admissions
         self._context = context
         self._clock = clock
         self._collectors: list[OperationCollector] = []
@@ -98,5 +113,5 @@ class Watches:
 
     def wake(self, collector: OperationCollector) -> None:
         """Let a collector hear of the next call at every line, whatever it has asked for."""
-        for watch in list(self._by_name.values()):
-            watch.wake(collector)
+        if sites := {site for watch in list(self._by_name.values()) for site in watch.wake(collector)}:
+            self._admissions.revoke(sites)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -26,6 +28,14 @@ from gradscope.record.graph import Backward, Graph
 
 _site_of, _is_in_scaler, _name_of = attrgetter("site"), attrgetter("site.in_scaler"), attrgetter("__name__")
 _NODES_OF_SCALING = 4  # from the root
+
+
+class ReadGradients(Struct):
+    """The gradients that can be read, with their leaves and their norms."""
+
+    leaves: list[Leaf | None]
+    gradients: list[Tensor]
+    norms: list[float]
 
 
 class BackwardCall:
@@ -58,7 +68,7 @@ class BackwardCall:
         self.nodes = walk(self.roots)
         self.kinds = list(map(type, self.nodes))
         self.compiled = internals.COMPILED_NODE in map(_name_of, set(self.kinds))
-        self.running = self._running_nodes()  # None when all of them run
+        self.running = self._running_nodes() if inputs else None  # None when all of them run
         self.stamps: list[Stamp] = []  # of the nodes that will run
         self.reached: list[tuple[Leaf, Tensor]] = []  # the leaves of the graph
         self.receivers: list[tuple[Leaf, Tensor]] = []  # those that get a gradient
@@ -68,17 +78,19 @@ class BackwardCall:
         self.revisited = 0  # nodes that an earlier call ran through
         self.survivors = 0  # nodes that an earlier iteration made
         self.form = 0  # equal for calls whose graphs have the same operations from the same lines
+        self.number = 0  # among the calls of its line
+        self.is_routine = False  # it fills the leaves of its line's previous call, and its number is no power of two
         self.gradients: list[tuple[Leaf | None, Tensor]] = []  # once it has run: the filled `.grad`s, or its results
         self.cleanups: list[Callable[[], object]] = []  # run when the call is over, however it ends
-        self._may_hook = not internals.is_compiled_autograd_on()  # it would compile the hooks into its graph
+        self.is_under_compiled_autograd = internals.is_compiled_autograd_on()
         self._graph: Graph | None = None
         self._losses: list[complex] | None = None
         self._loss_scale = 1.0
-        self._norms: list[tuple[Leaf | None, Tensor, float]] | None = None
+        self._norms: ReadGradients | None = None
 
     def hook(self, node: AutogradNode, after_node: Callable[[Any, Any], None]) -> None:
         """Call a function with a node's results and with the gradients that it received, in this call only."""
-        if self._may_hook:
+        if not self.is_under_compiled_autograd:  # it would compile the hooks into its graph
             self.cleanups.append(node.register_hook(after_node).remove)
 
     def graph(self) -> Graph:
@@ -105,11 +117,11 @@ class BackwardCall:
             self.losses()
         return self._loss_scale
 
-    def gradient_norms(self) -> list[tuple[Leaf | None, Tensor, float]]:
-        """Each gradient that can be read, with its leaf and its norm. All collectors share one read."""
+    def gradient_norms(self) -> ReadGradients:
+        """All collectors share one read."""
         if self._norms is None:
             leaves, gradients = self._readable_gradients()
-            self._norms = list(zip(leaves, gradients, readback.norms(gradients), strict=True))
+            self._norms = ReadGradients(leaves, gradients, readback.norms(gradients))
         return self._norms
 
     def is_scaled(self) -> bool:
@@ -126,11 +138,13 @@ class BackwardCall:
             site = stamp.site
             if stamp.visits:
                 site.rewalked += 1
+                stamp.visits += 1
             else:
                 site.walked += 1
-            stamp.visits += 1
+                stamp.visits = 1
             if freed:
-                stamp.freed, stamp.token = freed, site.freed
+                stamp.freed = freed
+                stamp.token = site.freed
 
     def adopt_nested_receivers(self) -> list[Leaf]:
         """Once the call is over, add those that are still alive to its own receivers. Returns the others."""
@@ -164,10 +178,8 @@ class BackwardCall:
                         return readback.sums_on_device([tensor])
         return []
 
-    def _running_nodes(self) -> set[AutogradNode] | None:
+    def _running_nodes(self) -> set[AutogradNode]:
         """With `inputs`, find the nodes that lead to them: only those run, and only those are freed."""
-        if not self.inputs:
-            return None
         wanted = set(map(id, self.inputs))
         edges = {(node, 0) for node in self.nodes if type(node) is AccumulateGrad and id(node.variable) in wanted}
         edges |= {(node, target.output_nr) for target in self.inputs if (node := _node_of(target)) is not None}
@@ -226,37 +238,44 @@ class GraphWalker:
         return call
 
     def _read_nodes(self, call: BackwardCall) -> None:
-        running, stamps, nested = call.running, call.stamps, call.nested
-        phase, leaf_of = self._clock.phase, self._leaves.of
-        cut_bits = 0
+        stamps, phase = call.stamps, self._clock.phase
+        if call.nested:
+            for node in call.nodes:
+                node.metadata.pop(PARENT_KEY, None)  # it would keep the outer graph's activations alive
         for node in call.nodes:
-            metadata = node.metadata
-            if nested:
-                metadata.pop(PARENT_KEY, None)  # it would keep the outer graph's activations alive
-            stamp = metadata.get(STAMP_KEY)
+            stamp = node.metadata.get(STAMP_KEY)
             if type(node) is AccumulateGrad:
-                tensor = node.variable
-                leaf = leaf_of(tensor)
-                if leaf.is_sharded:
-                    call.reached += _shards_of(leaf)
-                else:
-                    call.reached.append((leaf, tensor))
-                cut_bits |= leaf.value.cut_bits
-                if type(stamp) is Stamp and not stamp.visits:
-                    stamp.visits, stamp.token = 1, stamp.site.accumulating  # it saves nothing
-                    stamp.site.accumulators += 1
-                continue
-            if type(stamp) is not Stamp:
-                stamp = self._stamps.stamp_late(node)
-            elif stamp.phase is not phase:
-                self._stamps.adopt(stamp)
-                call.survivors += stamp.phase.iteration != phase.iteration
-            cut_bits |= stamp.cut_bits
-            if running is None or node in running:
+                self._read_leaf(call, node.variable, stamp)
+            elif type(stamp) is Stamp and stamp.phase is phase and not (stamp.visits or stamp.cut_bits):
                 stamps.append(stamp)
-                if stamp.visits:
-                    call.revisited += 1
-        call.cut_bits = cut_bits
+            else:
+                stamps.append(self._read_unusual_node(call, node, stamp))
+        if call.running is not None:
+            computing = [node for node in call.nodes if type(node) is not AccumulateGrad]
+            call.stamps = list(compress(stamps, map(call.running.__contains__, computing)))
+
+    def _read_leaf(self, call: BackwardCall, tensor: Tensor, stamp: object) -> None:
+        leaf = self._leaves.of(tensor)
+        if leaf.is_sharded:
+            call.reached += _shards_of(leaf)
+        else:
+            call.reached.append((leaf, tensor))
+        call.cut_bits |= leaf.value.cut_bits
+        if type(stamp) is Stamp and not stamp.visits:
+            stamp.visits, stamp.token = 1, stamp.site.accumulating  # it saves nothing
+            stamp.site.accumulators += 1
+
+    def _read_unusual_node(self, call: BackwardCall, node: AutogradNode, stamp: Any) -> Stamp:
+        phase = self._clock.phase
+        if type(stamp) is not Stamp:
+            return self._stamps.stamp_late(node)
+        if stamp.phase is not phase:
+            self._stamps.adopt(stamp)
+            call.survivors += stamp.phase.iteration != phase.iteration
+        call.cut_bits |= stamp.cut_bits
+        if stamp.visits and (call.running is None or node in call.running):
+            call.revisited += 1
+        return stamp
 
 
 def _shards_of(leaf: Leaf) -> list[tuple[Leaf, Tensor]]:

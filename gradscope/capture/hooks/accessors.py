@@ -98,13 +98,15 @@ class Accessors:
                 return function(*args)
         site = guarded(self._sites.locate, caller) or self._sites.unknown
         self._clock.tick()
-        with internals.no_subclass_dispatch():
-            before = guarded(self._before, name, site, args)
+        before, calls_engine = None, name in ("backward", "autograd.grad")
+        if not calls_engine:
+            with internals.no_subclass_dispatch():
+                before = guarded(self._before, name, site, args)
         relay = site.relay if running_debugger() is None else plain_relay
         try:
             result = relay(function, args, kwargs)
         except Exception as error:
-            if name in ("backward", "autograd.grad"):
+            if calls_engine:
                 guarded(self._failures.before_engine, error, entries_of(error), site)
             elif isinstance(error, RuntimeError):
                 guarded(self._failures.in_operation, error, name, site, args[:1], False)

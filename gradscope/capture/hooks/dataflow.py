@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
 
 from gradscope.capture.collectors.checkpoints import Checkpoints
 from gradscope.capture.collectors.constants import Constants
@@ -86,10 +87,12 @@ class Dataflow:
         self, operation: Operation, site: CallSite, tensors: list[Tensor], output: Tensor, replaced: Stamp | None
     ) -> None:
         """Follow an operation that built nodes. `replaced` is the stamp that an in-place target had before."""
-        phase, seen_tensor_ids = self._clock.phase, self._clock.seen_tensor_ids
+        clock = self._clock
+        seen_tensor_ids, used_parameter_ids = clock.seen_tensor_ids, clock.used_parameter_ids
         cut_bits = 0
         for tensor in tensors[: operation.values_used]:
-            if id(tensor) in seen_tensor_ids:
+            known_ids = used_parameter_ids if type(tensor) is Parameter else seen_tensor_ids
+            if id(tensor) in known_ids:
                 continue
             if not tensor.is_leaf:
                 self._note_computed_operand(tensor, site, tensors)
@@ -100,7 +103,7 @@ class Dataflow:
             if tensor.requires_grad:
                 if value is None or not value.used:
                     self._note_first_use(tensor, site)
-                seen_tensor_ids.add(id(tensor))
+                known_ids.add(id(tensor))
                 continue
             self._archive.input_sizes += tensor.numel()
             if value is not None:
@@ -108,7 +111,7 @@ class Dataflow:
                 if value.gradient_of:
                     self._gradients.note_use(value, site, tensor, tensors)
         seen_tensor_ids.add(id(output))
-        if replaced is not None and replaced.phase is not phase:
+        if replaced is not None and replaced.phase is not clock.phase:
             self._crossings.note(replaced, site, output, None)
         if cut_bits:
             self._note_constants(operation, cut_bits, output)
@@ -182,20 +185,22 @@ class Dataflow:
     ) -> tuple[int, list[Tensor]]:
         """Note the gradients among the inputs. Gives the cuts that they carry, and the inputs that require grad."""
         cut_bits, tracked = 0, []
-        target_ids = set(map(id, targets))
+        target_ids = set(map(id, targets)) if targets else ()
+        by_id = self._values.by_id
         for tensor in inputs:
-            value = self._values.get(tensor)
-            is_written = id(tensor) in target_ids
-            if value is not None and value.gradient_of and not is_alias:
-                if is_written:
-                    self._gradients.note_write(value, site, operation.name, tensor, args)
-                else:
-                    self._gradients.note_use(value, site, tensor, inputs)
-            if tensor.requires_grad:
-                if not is_written:
-                    tracked.append(tensor)
-            elif value is not None and not (is_written and operation.refills):
-                cut_bits |= value.cut_bits
+            key = id(tensor)
+            value = by_id.get(key)
+            if value is not None and (value.gradient_of or value.cut_bits) and value.ref() is tensor:
+                is_written = key in target_ids
+                if value.gradient_of and not is_alias:
+                    if is_written:
+                        self._gradients.note_write(value, site, operation.name, tensor, args)
+                    else:
+                        self._gradients.note_use(value, site, tensor, inputs)
+                if not (tensor.requires_grad or (is_written and operation.refills)):
+                    cut_bits |= value.cut_bits
+            if tensor.requires_grad and key not in target_ids:
+                tracked.append(tensor)
         return cut_bits, tracked
 
     def _note_output(self, site: CallSite, output: Tensor, cut_bits: int, is_written: bool) -> Value:
@@ -225,7 +230,7 @@ class Dataflow:
         if kind not in ("grad-mode", "sample"):
             return self._cuts.cut(kind, operation.name, site, tracked)
         earlier = carried & self._thread.cuts_under_switch
-        if earlier and all(internals.grad_fn_of(tensor) is None for tensor in tracked):
+        if earlier and not any(map(_has_grad_fn, tracked)):
             return self._cuts.extend(earlier.bit_length() - 1, operation.name, site, tracked)
         bit = self._cuts.cut(kind, operation.name, site, tracked)
         if kind == "grad-mode":
@@ -242,6 +247,10 @@ class Dataflow:
                 if addend.name().startswith(("AddB", "SubB")):
                     addends += [child for child, _ in addend.next_functions]
             self._cuts.note_sum(cut_bits, {stamp.order for stamp in map(stamp_of, addends) if stamp})
+
+
+def _has_grad_fn(tensor: Tensor) -> bool:
+    return not tensor.is_leaf if type(tensor) is Parameter else internals.grad_fn_of(tensor) is not None
 
 
 def _kind_of_cut(operation: Operation, site: CallSite, output: Tensor) -> CutKind:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from operator import itemgetter
 from threading import get_ident
 from typing import Any
 
@@ -30,8 +31,10 @@ from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.patches import Patches
 from gradscope.process.tracebacks import hide_own_frames
 from gradscope.record.graph import Backward
+from gradscope.record.places import StackId
 
 _ARGUMENTS = ("grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable", "accumulate_grad")
+_leaf_of = itemgetter(0)
 
 
 class Engine:
@@ -65,6 +68,7 @@ class Engine:
         self._mode_stack = mode_stack
         self._stamper = stamper
         self._running: dict[int, BackwardCall] = {}  # the calls that the script made, by thread
+        self._previous: dict[StackId, tuple[int, list[Leaf] | None]] = {}  # each line's call: number and leaves
 
     def install(self, patches: Patches) -> None:
         for owner in (torch.autograd, torch.autograd.graph):
@@ -75,9 +79,9 @@ class Engine:
 
         @functools.wraps(original)
         def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or internals.is_compiling() or not context.is_observing():
+            if torch.compiler.is_compiling() or not context.is_observing() or internals.is_compiling():
                 return original(outputs, *args, **kwargs)
-            site = context.guarded(self._sites.locate, sys._getframe()) or self._sites.unknown
+            site = context.guarded(self._sites.locate_backward, sys._getframe(1)) or self._sites.unknown
             if "graphing" in site.stack.within:  # its gradients are uninitialised memory
                 return original(outputs, *args, **kwargs)
             self._loop.before_backward(site, self._gradients.last_update)
@@ -123,7 +127,8 @@ class Engine:
         outer_site, running.site = running.site, None
         self._clock.backward_depth += 1
         Stamp.shown.clear()
-        is_compiled = internals.is_compiled_autograd_on()  # it would trace the observer, and may refuse anomaly mode
+        # Compiled autograd would trace the observer, and may refuse anomaly mode.
+        is_compiled = call.is_under_compiled_autograd if call else internals.is_compiled_autograd_on()
         observed = call is not None and not (call.compiled or is_compiled)
         restore_modes = self._mode_stack.enter_backward(observed)
         try:
@@ -152,8 +157,17 @@ class Engine:
             for leaf, tensor in call.receivers:
                 if (leaf.history.filled or leaf.zeroed) and leaf not in busy and tensor.grad is None:
                     self._gradients.note_absence(leaf)
-        self._collectors.before_backward(call)
+        self._compare_with_previous(call)
+        self._collectors.before_backward(call, call.is_routine)
+        self._clock.is_after_step = False
         return call
+
+    def _compare_with_previous(self, call: BackwardCall) -> None:
+        number, previous_leaves = self._previous.get(call.site.id, (0, None))
+        call.number, leaves = number + 1, list(map(_leaf_of, call.reached))
+        is_plain = not (call.nested or call.inputs or call.revisited)
+        self._previous[call.site.id] = call.number, leaves if is_plain else None
+        call.is_routine = is_plain and leaves == previous_leaves and call.number.bit_count() > 1
 
     def _finish(self, call: BackwardCall, result: Any) -> None:
         facts, site = call.facts, call.site
@@ -163,7 +177,7 @@ class Engine:
             if facts.kind == "backward" and (outer := self._enclosing_call()):
                 outer.nested_receivers += [(leaf, self._values.ensure(tensor)) for leaf, tensor in call.receivers]
             return
-        self._clock.tick()
+        self._clock.last_backward = self._clock.tick()
         if facts.create_graph:
             self._stamps.late_site, cut_bit = site, 0
         else:
@@ -172,7 +186,7 @@ class Engine:
             self._note_filled(call, cut_bit)
         else:
             self._note_returned(call, result or (), cut_bit)
-        self._collectors.after_backward(call)
+        self._collectors.after_backward(call, call.is_routine)
         is_final = facts.kind == "backward" or not facts.retain_graph
         self._loop.after_backward(site, may_be_last=is_final and "optimizer" not in site.stack.within)
 

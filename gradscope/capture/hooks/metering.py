@@ -58,8 +58,7 @@ class MeteredObserver(Observer):
         return result
 
     def _begin(self, function: Callable[..., Any], caller: FrameType) -> Any:
-        operation = self._operations.get(function) if type(function).__hash__ is not None else None
-        operation = operation or self._learn(function)
+        operation = self._learn(function)
         if operation.inert or operation.name in _BACKWARD_CALLS or internals.is_jit_tracing():
             return None
         return self._meter.before_operation(operation.name, caller)

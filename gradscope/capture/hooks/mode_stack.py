@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.autograd import Variable
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from gradscope.capture.core.context import Context, ReasonToLeave
 from gradscope.capture.hooks.observer import Observer
@@ -93,11 +93,11 @@ class ModeStack:
         return count_modes() == 1 and mode_at(0) is self._observer
 
     def _remove(self) -> bool:
-        if not internals.HAS_MODE_STACK:
-            return False
         if self._is_alone():
             pop_mode()
             return True
+        if not internals.HAS_MODE_STACK:
+            return False
         modes = internals.function_modes()
         others = [mode for mode in modes if mode is not self._observer]
         if len(others) == len(modes):
@@ -111,7 +111,7 @@ class ModeStack:
 
         @functools.wraps(original)
         def handle_torch_function(function: Any, relevant_args: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not (is_alone() and _PLAIN_ARGUMENTS.issuperset(map(type, relevant_args))):
+            if is_dynamo_compiling() or not (is_alone() and _PLAIN_ARGUMENTS.issuperset(map(type, relevant_args))):
                 return original(function, relevant_args, *args, **kwargs)
             pop_mode()
             try:

@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -23,7 +24,8 @@ from gradscope.capture.core.context import Context
 from gradscope.capture.hooks.mode_stack import ModeStack
 from gradscope.capture.leaves.naming import Naming
 from gradscope.capture.leaves.registry import Leaves
-from gradscope.capture.leaves.state import Leaf
+from gradscope.capture.leaves.state import Leaf, Value
+from gradscope.capture.leaves.values import Values
 from gradscope.capture.loop import Loop
 from gradscope.capture.stacks.sites import CallSite, CallSites
 from gradscope.capture.tensors.gradients import Gradients
@@ -46,8 +48,12 @@ class _Tracked:
     facts: training.Optimizer
     ref: weakref.ref[Optimizer]
     members: list[Leaf] = field(default_factory=list)
+    values: list[Value | None] = field(default_factory=list)  # of the members' tensors
     site: CallSite | None = None
     has_closure: bool = False
+    is_routine: bool = (
+        False  # it has the previous step's weights, gradients and rates, and its number is no power of two
+    )
     rates: dict[int, float] = field(default_factory=dict)
     with_gradient: list[Leaf] = field(default_factory=list)
     versions: dict[int, int] = field(default_factory=dict)  # of those leaves before the step, by their tensors' ids
@@ -59,6 +65,7 @@ class Optimizers:
         context: Context,
         clock: Clock,
         sites: CallSites,
+        values: Values,
         leaves: Leaves,
         naming: Naming,
         writes: Writes,
@@ -70,6 +77,7 @@ class Optimizers:
         self._context = context
         self._clock = clock
         self._sites = sites
+        self._values = values
         self._leaves = leaves
         self._naming = naming
         self._writes = writes
@@ -144,6 +152,7 @@ class Optimizers:
 
     def _update_members(self, tracked: _Tracked, parameters: list[Tensor]) -> None:
         members = list(map(self._leaves.held_as, parameters))
+        tracked.values = self._values.by_ids(parameters)
         if members != tracked.members:
             tracked.members = members
             for leaf in members:
@@ -158,7 +167,7 @@ class Optimizers:
         closure = None
         if kwargs or len(args) > 1:
             closure = context.guarded(_closure_of, optimizer, args, kwargs)
-        tracked = context.guarded(self._begin_step, optimizer)
+        tracked = context.guarded(self._begin_step, optimizer, sys._getframe(1))
         self._loop.announce()
         if tracked is None:
             return None
@@ -192,9 +201,9 @@ class Optimizers:
 
         return observed_closure
 
-    def _begin_step(self, optimizer: Optimizer) -> _Tracked:
+    def _begin_step(self, optimizer: Optimizer, caller: FrameType) -> _Tracked:
         tracked = self._track(optimizer)
-        site = tracked.site = self._sites.locate(sys._getframe())
+        site = tracked.site = self._sites.locate(caller)
         self._loop.before_step(tracked.id, site)
         if not tracked.facts.name:
             tracked.facts.name = self._naming.of_object(optimizer) or tracked.facts.kind
@@ -203,29 +212,37 @@ class Optimizers:
 
     def _note_beginning(self, optimizer: Optimizer, tracked: _Tracked) -> None:
         assert tracked.site is not None
-        parameters = _parameters(optimizer)
-        self._update_members(tracked, parameters)
-        tracked.with_gradient, tracked.rates = [], rates_of(optimizer)
-        step = _step_of(optimizer, tracked, tracked.site, parameters)
-        self._collectors.step_begins(step)
+        parameters, rates = _parameters(optimizer), rates_of(optimizer)
+        tracked.is_routine = (tracked.facts.steps + 1).bit_count() > 1 and self._values.by_ids(
+            parameters
+        ) == tracked.values
+        if not tracked.is_routine:
+            self._update_members(tracked, parameters)
+        if rates != tracked.rates:
+            tracked.rates, tracked.is_routine = rates, False
+        step = OptimizerStep(tracked.id, tracked.facts, optimizer, tracked.site, tracked.members, parameters, [], rates)
+        self._collectors.step_begins(step, tracked.is_routine)
+        self._clock.is_in_step = True
         if not tracked.has_closure:
             self._note_gradients(tracked, step)
 
     def _note_gradients(self, tracked: _Tracked, step: OptimizerStep) -> None:
         """Note which gradients a step applies."""
         step.facts.steps += 1
-        with_gradient, versions = [], {}
+        with_gradient, tensors = [], []
         for leaf, tensor in zip(step.members, step.parameters, strict=True):
             if tensor.is_leaf and tensor.grad is not None:
                 with_gradient.append(leaf)
-                versions[id(tensor)] = internals.version_of(tensor)
+                tensors.append(tensor)
             else:
                 self._gradients.note_absence(leaf)
-        tracked.with_gradient, tracked.versions = with_gradient, versions
+        if with_gradient != tracked.with_gradient:
+            tracked.with_gradient, tracked.is_routine = with_gradient, False
+        tracked.versions = dict(zip(map(id, tensors), internals.versions_of(tensors), strict=True))
         if not self._gradients.note_step(tracked.id, step.site, step.members, with_gradient):
             step.facts.empty_steps += 1
         step.with_gradient = with_gradient
-        self._collectors.before_step(step)
+        self._collectors.before_step(step, tracked.is_routine)
 
     def _after_step(self, optimizer: Optimizer, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling() and self._context.is_observing():
@@ -242,29 +259,33 @@ class Optimizers:
         parameters = _parameters(optimizer)
         if tracked.has_closure:
             self._update_members(tracked, parameters)  # it may have added a group
-            self._note_gradients(tracked, _step_of(optimizer, tracked, site, parameters))
-        self._clock.tick()
-        step, with_gradient, versions = (
-            _step_of(optimizer, tracked, site, parameters),
+        step = OptimizerStep(
+            tracked.id,
+            tracked.facts,
+            optimizer,
+            site,
+            tracked.members,
+            parameters,
             tracked.with_gradient,
-            tracked.versions,
+            tracked.rates,
         )
-        tracked.site, tracked.with_gradient, tracked.versions = None, [], {}
-        if with_gradient:
-            written = [tensor for tensor in parameters if id(tensor) in versions]
-            earlier: list[int | None] = [None] * len(written)
-            if not tracked.has_closure:
-                earlier = list(map(versions.get, map(id, written)))
-            self._writes.by_step(site, tracked.id, written, earlier)
-            self._gradients.note_stepped(with_gradient)
+        if tracked.has_closure:
+            self._note_gradients(tracked, step)
+        tracked.site = None
+        self._clock.tick()
+        self._clock.is_in_step, self._clock.is_after_step = False, True
+        if step.with_gradient:
+            self._log_writes(tracked, site, parameters)
+            self._gradients.note_stepped(step.with_gradient)
         self._loop.after_step(tracked.id, site)
-        self._collectors.after_step(step)
+        self._collectors.after_step(step, tracked.is_routine)
 
-
-def _step_of(optimizer: Optimizer, tracked: _Tracked, site: CallSite, parameters: list[Tensor]) -> OptimizerStep:
-    return OptimizerStep(
-        tracked.id, tracked.facts, optimizer, site, tracked.members, parameters, tracked.with_gradient, tracked.rates
-    )
+    def _log_writes(self, tracked: _Tracked, site: CallSite, parameters: list[Tensor]) -> None:
+        written = list(compress(parameters, map(tracked.versions.__contains__, map(id, parameters))))
+        earlier: list[int | None] = [None] * len(written)
+        if not tracked.has_closure:
+            earlier = list(map(tracked.versions.get, map(id, written)))
+        self._writes.by_step(site, tracked.id, written, earlier)
 
 
 def _closure_of(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -279,4 +300,7 @@ def _closure_of(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters.extend(group["params"])
+    return parameters

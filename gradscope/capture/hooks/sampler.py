@@ -251,5 +251,6 @@ class Sampler:
     def _wake(self) -> None:
         self._schedule.open_window(self._clock.iteration)
         self._context.quiet = False
+        self._clock.used_parameter_ids.clear()
         self._mode_stack.come_back("quiet")
         self._stamper.apply()

@@ -49,11 +49,16 @@ class Histories:
 
     def end(self, leaves: Iterable[Leaf], cleared_at: CallSite | None = None) -> None:
         start = self.start
-        begun = [leaf for leaf in leaves if leaf.history is not start]
-        if cleared_at is not None:
-            self.note_all(begun, "clear", cleared_at)
-        for leaf in begun:
-            leaf.history.ended[leaf.id] += 1
+        previous = last = start
+        for leaf in leaves:
+            if leaf.history is start:
+                continue
+            if leaf.history is not previous:
+                previous = leaf.history
+                if cleared_at is not None:
+                    self.note(leaf, "clear", cleared_at)
+                last = leaf.history
+            last.ended[leaf.id] += 1
             leaf.history = start
 
     def forget(self, leaf: Leaf) -> None:

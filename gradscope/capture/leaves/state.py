@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradscope.capture.leaves.lineage import Lineage
@@ -22,22 +23,22 @@ def cut_ids(cut_bits: int) -> Iterator[int]:
         cut_bits ^= lowest
 
 
-class Value:
+class Value(Struct, eq=False):
     """Where a tensor came from, and what it shares memory with."""
 
     ref: Callable[[], Tensor | None]  # with no callback: a Ctrl-C that arrives inside one is lost
     site: CallSite | None = None  # where it was made, or became a leaf
-    order = 0
-    cut_bits = 0  # the cuts that it derives from
+    order: int = 0
+    cut_bits: int = 0  # the cuts that it derives from
     leaf: Leaf | None = None  # that it is
     shard: Leaf | None = None  # the sharded parameter that FSDP2 gathered it from
     copy_of: Leaf | None = None  # the weight whose values it was given unchanged
-    used = False  # a graph has been built on it
+    used: bool = False  # a graph has been built on it
     base: Value | None = None  # that it shares memory with
     weight_of: Leaf | None = None  # the leaf that it shares memory with
-    unversioned = False  # writes through it escape the version check, as with `.data`
+    unversioned: bool = False  # writes through it escape the version check, as with `.data`
     gradient_of: Leaf | None = None
-    grad_tensor_serial = 0  # which of that leaf's successive `.grad` tensors it is, or is an alias of
+    grad_tensor_serial: int = 0  # which of that leaf's successive `.grad` tensors it is, or is an alias of
     overwrite_count: int | None = None  # of an alias: how often that tensor had been overwritten when it was taken
     lineage: Lineage | None = None
 

@@ -17,6 +17,7 @@ FIRST_SWEEP = 4096  # entries
 class Values:
     def __init__(self, clock: Clock) -> None:
         self._seen_tensor_ids = clock.seen_tensor_ids
+        self._used_parameter_ids = clock.used_parameter_ids
         self.by_id: dict[int, Value] = {}
         self._sweep_at = FIRST_SWEEP
 
@@ -24,15 +25,20 @@ class Values:
         value = self.by_id.get(id(tensor))
         return value if value is not None and value.ref() is tensor else None
 
+    def by_ids(self, tensors: list[Tensor]) -> list[Value | None]:
+        """The entries under these tensors' ids. A tensor that was never looked at may have that of a dead one."""
+        return list(map(self.by_id.get, map(id, tensors)))
+
     def ensure(self, tensor: Tensor) -> Value:
         """The tensor's value, new if need be. The caller may change it, so the tensor's next use is looked at."""
-        self._seen_tensor_ids.discard(id(tensor))
-        value = self.by_id.get(id(tensor))
+        key = id(tensor)
+        self._seen_tensor_ids.discard(key)
+        self._used_parameter_ids.discard(key)
+        value = self.by_id.get(key)
         if value is None or value.ref() is not tensor:
             if len(self.by_id) > self._sweep_at:
                 self._drop_dead_entries()
-            value = self.by_id[id(tensor)] = Value()
-            value.ref = weakref.ref(tensor)
+            value = self.by_id[key] = Value(weakref.ref(tensor))
         return value
 
     @contextmanager

@@ -49,11 +49,11 @@ class Outcome(Collector):
     def after_backward(self, call: BackwardCall) -> None:
         if len(self._digests) == MOST_DIGESTS:
             return
-        gradients = call.gradient_norms()
+        read = call.gradient_norms()
         # Sorted, since a checkpoint may change the order in which the graph reaches its leaves.
-        norms = sorted(norm for _, _, norm in gradients if math.isfinite(norm))
-        others = [None] * (len(gradients) - len(norms))
-        self._digests.append(GradientDigest(_checksum([values for _, values, _ in gradients]), (*norms, *others)))
+        norms = sorted(filter(math.isfinite, read.norms))
+        others = [None] * (len(read.norms) - len(norms))
+        self._digests.append(GradientDigest(_checksum(read.gradients), (*norms, *others)))
         self._buffers = _checksum(self._modules.buffers())
 
     def iteration_ended(self, iteration: int) -> None:

@@ -21,16 +21,14 @@ _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR  # each resumption
 class Call:
     """A function, reached by one way. To a debugger it is as good as no trace function."""
 
-    __slots__ = ("callees", "code", "latest", "module", "offset", "remembered", "root", "sites")
+    __slots__ = ("callees", "code", "module", "remembered", "root", "sites")
 
-    def __init__(self, root: Call | None, code: CodeType | None, offset: int, module: weakref.ref[Any] | None) -> None:
+    def __init__(self, root: Call | None, code: CodeType | None, module: weakref.ref[Any] | None) -> None:
         self.root = self if root is None else root
         self.code = code  # held, so that its id stays its own
         self.module = module  # the innermost running nn.Module
-        self.offset = offset  # of the call that led here
         self.remembered = code is not None and code is not MODULE_CALL and not code.co_flags & _RESUMABLE
-        self.latest: Call | None = None  # the callee that was entered last: most functions have only one
-        self.callees: dict[tuple[int, int], Call] = {}
+        self.callees: dict[tuple[int, int, int], Call] = {}  # by offset, and the ids of their code and module
         self.sites: dict[int, Any] = {}  # by offset
 
     def __call__(self, *_event: object) -> None:
@@ -42,51 +40,46 @@ class Call:
 
 class CallTree:
     def __init__(self) -> None:
-        self.root = Call(None, None, 0, None)
+        self.root = Call(None, None, None)
         self._size = 0
 
     def enter(self, innermost: FrameType) -> Call:
-        if self._size > MOST_CALLS:  # most of them are then of modules that are gone
-            self.root, self._size = Call(None, None, 0, None), 0
-        new = []
+        """Find a frame's place. The two frames with which torch calls a module are not in the tree."""
+        root = self.root
         frame: Any = innermost
-        call = root = self.root
-        offset = 0
-        while frame is not None:
-            known = frame.f_trace
-            if known is not None and type(known) is Call and known.root is root:
-                call, offset = known, frame.f_lasti
+        new_frames = []
+        while True:
+            caller, module = frame.f_back, None
+            if caller is not None and caller.f_code is MODULE_DISPATCH:
+                caller = caller.f_back
+            if caller is not None and caller.f_code is MODULE_CALL:
+                caller, module = caller.f_back, caller.f_locals["self"]
+            if caller is None:
+                new_frames.append((frame, 0, module))
+                call = root
                 break
-            new.append(frame)
-            frame = frame.f_back
+            new_frames.append((frame, caller.f_lasti, module))
+            call = caller.f_trace
+            if type(call) is Call and call.root is root:
+                break
+            frame = caller
         remember = sys.gettrace() is None
-        for frame in new[::-1]:
-            code, callee = frame.f_code, call.latest
-            if code is MODULE_CALL:
-                callee = self._module_callee(call, offset, frame.f_locals["self"])
-            elif code is MODULE_DISPATCH:
-                continue
-            elif callee is None or callee.code is not code or callee.offset != offset:
-                key = offset, id(code)
-                if (callee := call.callees.get(key)) is None:
-                    callee = self._add(call, key, Call(root, code, offset, call.module))
-                call.latest = callee
-            call, offset = callee, frame.f_lasti
-            if call.remembered and remember and (frame.f_trace is None or type(frame.f_trace) is Call):
+        while new_frames:
+            frame, offset, module = new_frames.pop()
+            key = offset, id(frame.f_code), id(module)
+            callee: Any = call.callees.get(key)
+            if callee is None or (module is not None and callee.module() is not module):
+                callee = call.callees[key] = self._make_callee(call, frame.f_code, module)
+            call = callee
+            if remember and call.remembered and (frame.f_trace is None or type(frame.f_trace) is Call):
                 frame.f_trace = call
         return call
 
-    def _module_callee(self, call: Call, offset: int, module: object) -> Call:
-        key = offset, id(module)
-        callee = call.callees.get(key)
-        if callee is None or callee.module is None or callee.module() is not module:
-            return self._add(call, key, Call(call.root, MODULE_CALL, offset, weakref.ref(module)))
-        return callee
-
-    def _add(self, call: Call, key: tuple[int, int], callee: Call) -> Call:
+    def _make_callee(self, call: Call, code: CodeType, module: object) -> Call:
         self._size += 1
-        call.callees[key] = callee
-        return callee
+        if self._size > MOST_CALLS:  # most of them are then of modules that are gone
+            self.root, self._size = Call(None, None, None), 0
+        return Call(call.root, code, call.module if module is None else weakref.ref(module))
 
     def leave(self) -> None:
         frame: Any = sys._getframe()

@@ -11,7 +11,7 @@ from typing import Any
 from gradscope.capture.torchapi import internals
 from gradscope.process.tracebacks import RELAY_NAME
 
-Relay = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Relay = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any] | None], Any]
 
 # It must be one line. An empty dict of keywords would be copied, and then searched by torch.
 plain_relay: Relay = lambda call, args, kwargs: call(*args, **kwargs) if kwargs else call(*args)  # noqa: E731

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Callable
+from itertools import chain
+from operator import attrgetter
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
@@ -13,12 +15,13 @@ from gradscope.capture.stacks.calltree import Call, CallTree
 from gradscope.capture.stacks.relays import Relays, plain_relay
 from gradscope.capture.stacks.usercode import UserCode, frames_from
 from gradscope.capture.torchapi import internals
-from gradscope.capture.torchapi.internals import MODULE_CALL
-from gradscope.process.tracebacks import DETOUR, is_own
+from gradscope.capture.torchapi.internals import MODULE_CALL, TENSOR_BACKWARD
+from gradscope.process.tracebacks import DETOUR, RELAY_NAME, is_own
 from gradscope.record.places import Context, Span, Stack, StackId
 
 MOST_SITES = 50_000
 Position = tuple[int, int, int | None, int | None]
+_tokens_of = attrgetter("with_saved", "freed", "accumulating")
 _CHECKPOINT = "torch.utils.checkpoint"
 _CONTEXTS: dict[tuple[str, str | None], Context] = {
     (_CHECKPOINT, None): "checkpoint",
@@ -40,6 +43,12 @@ _DISTRIBUTION_METHODS: dict[str, Context] = {"sample": "sampling", "log_prob": "
 class CallSite:
     """One call stack, with counts of the nodes that it made."""
 
+    __slots__ = (
+        "_unheld", "accumulating", "accumulators", "bytes_per_node", "check_at", "checkpoint", "direct", "freed", "id",
+        "in_scaler", "made", "path", "relay", "rewalked", "sources", "stack", "takes_containers", "walked",
+        "with_saved",
+    )  # fmt: skip
+
     def __init__(self, stack_id: StackId, stack: Stack, sources: dict[str, str]) -> None:
         self.id = stack_id
         self.stack = stack
@@ -48,7 +57,7 @@ class CallSite:
         self.in_scaler = "scaler" in stack.within
         self.path: list[tuple[int, Position, int]] = []  # every frame's code, position and offset, outermost first
         self.relay = plain_relay
-        self.operation: object = None  # that the observer saw here last, if it may take the short path
+        self.takes_containers = False  # of tensors, whose own ids say nothing about those tensors
         self.checkpoint: tuple[StackId, StackId] | None = None  # the stack outside a checkpoint call, and inside it
         self.made = self.walked = self.rewalked = self.accumulators = 0
         self.check_at = 0  # the value of `made` at which growth looks at this site again
@@ -68,6 +77,11 @@ class CallSite:
         return count(self.with_saved) + count(self.freed) + count(self.accumulating) - 3 * self._unheld
 
 
+def count_tokens(sites: list[CallSite]) -> list[int]:
+    """Numbers that change whenever the live nodes of any of these sites do. They are quick to take."""
+    return list(map(sys.getrefcount, chain.from_iterable(map(_tokens_of, sites))))
+
+
 class CallSites:
     def __init__(self, user: UserCode, name_module: Callable[[Any, FrameType], str], gaps: GapLog) -> None:
         self._user = user
@@ -77,6 +91,7 @@ class CallSites:
         self._by_positions: dict[object, CallSite] = {}
         self._codes: dict[int, tuple[CodeType, list[Any]]] = {}  # held, so that their ids stay theirs
         self._relays = Relays()
+        self._behind_relays: dict[tuple[int, int], CallSite] = {}
         self._adopted: dict[CallSite, CallSite] = {}
         self.calls = CallTree()
         self.stacks: list[Stack] = []
@@ -98,6 +113,18 @@ class CallSites:
         site: CallSite | None = call.sites.get(frame.f_lasti)
         if site is None:
             site = call.sites[frame.f_lasti] = self._describe(frame, call.module and call.module())
+        return site
+
+    def locate_backward(self, caller: FrameType) -> CallSite:
+        """Locate a call of the engine. Under `Tensor.backward`, the relay that called it stands for all the rest."""
+        method = caller.f_back
+        relay = method.f_back if method is not None and method.f_code is TENSOR_BACKWARD else None
+        if relay is None or relay.f_code.co_name != RELAY_NAME:
+            return self.locate(caller)
+        key = id(relay.f_code), caller.f_lasti
+        site = self._behind_relays.get(key)
+        if site is None:
+            site = self._behind_relays[key] = self.locate(caller)
         return site
 
     def owns(self, site: CallSite) -> bool:

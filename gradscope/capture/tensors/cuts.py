@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
@@ -147,6 +148,9 @@ class Cuts:
 
     def _add_source(self, index: int, site: CallSite, tensor: Tensor) -> None:
         cut = self._cuts[index]
+        if type(tensor) is Parameter and tensor.is_leaf:
+            cut.sources.add(self._leaves.of(tensor).id)
+            return
         node = internals.grad_fn_of(tensor)
         if node is None:
             base = internals.base_of(tensor)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Collection
+from itertools import filterfalse
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -24,6 +26,7 @@ _ZEROING = ("zero_", "_foreach_zero_")
 _REPLACING = ("copy_", "_foreach_copy_")
 _SCALING = ("mul_", "__imul__")
 _MAY_ZERO = ("fill_", "__setitem__", *_SCALING)
+_is_filled = attrgetter("history.filled")
 
 
 class Gradients:
@@ -66,11 +69,11 @@ class Gradients:
 
     def note_step(self, optimizer: int, site: CallSite, members: list[Leaf], with_gradient: list[Leaf]) -> bool:
         """Note a step that is about to run. Returns whether it has a gradient that was filled since its clearing."""
-        for leaf in with_gradient:
-            if not (leaf.history.filled or leaf.zeroed):  # filled where we do not see, as FSDP does
+        for leaf in filterfalse(_is_filled, with_gradient):
+            if not leaf.zeroed:  # filled where we do not see, as FSDP does
                 leaf.facts.gradients += 1
                 self._histories.note_unplaced(leaf, "assign")
-        fresh = [leaf for leaf in with_gradient if leaf.history.filled]
+        fresh = list(filter(_is_filled, with_gradient))
         self._histories.note_all(fresh, "step", site, optimizer)
         if fresh and (others := self.pending.difference(members)):
             self._histories.note_all([leaf for leaf in others if leaf.facts.optimizers], "other-step", site, optimizer)
@@ -192,7 +195,7 @@ class Gradients:
         leaf.zeroed = False
 
     def _clear(self, leaves: list[Leaf], site: CallSite) -> None:
-        if any(leaf.history.filled for leaf in leaves):
+        if any(map(_is_filled, leaves)):
             self._histories.note_in_timeline("clear", site)
         self._histories.end(leaves, cleared_at=site)
         self.pending.difference_update(leaves)

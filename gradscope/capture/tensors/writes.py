@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from operator import eq
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradscope.capture.core.clock import Clock
@@ -14,7 +15,7 @@ from gradscope.capture.core.context import Context
 from gradscope.capture.leaves.state import Leaf
 from gradscope.capture.leaves.values import Values
 from gradscope.capture.stacks.sites import CallSite
-from gradscope.capture.torchapi.internals import storage_of, version_of
+from gradscope.capture.torchapi.internals import storage_of, storages_of, version_of, versions_of
 from gradscope.capture.torchapi.regions import Region, region_of
 from gradscope.record.facts import Write
 
@@ -38,17 +39,28 @@ class LoggedWrite(NamedTuple):
         return Write(self.op, self.site.id, self.iteration, self.optimizer, self.unversioned)
 
 
-class LoggedStep(NamedTuple):
+class LoggedStep(Struct):
     """An optimizer's writes to all its parameters, which are told apart only when they are asked for."""
 
     order: int
     site: CallSite
     iteration: int
     optimizer: int
-    versions: dict[int, tuple[int | None, int]]  # by storage: before, where that is known, and after
+    storages: list[int]
+    versions_before: Sequence[int | None]  # where they are known
+    versions: list[int]
+    indices: dict[int, int] | None = None  # by storage
 
-    def write_to(self, storage: int) -> LoggedWrite:
-        before, after = self.versions[storage]
+    def writes(self) -> list[LoggedWrite]:
+        return [self._write(index) for index in range(len(self.storages))]
+
+    def write_to(self, storage: int) -> LoggedWrite | None:
+        if self.indices is None:
+            self.indices = {address: index for index, address in enumerate(self.storages)}
+        return self._write(self.indices[storage]) if storage in self.indices else None
+
+    def _write(self, index: int) -> LoggedWrite:
+        before, after = self.versions_before[index], self.versions[index]
         return LoggedWrite(self.order, after, "step", self.site, self.iteration, self.optimizer, before == after)
 
 
@@ -66,7 +78,7 @@ class Writes:
         # `LoggedWrite` as plain tuples, which are cheaper to make. They wait with their storages to be filed in bulk.
         self._unfiled: list[tuple[int, Any]] = []
         self._by_storage: dict[int, deque[Any]] = {}
-        self._steps: dict[int, deque[LoggedStep]] = {}
+        self._steps: dict[int, deque[LoggedStep]] = defaultdict(lambda: deque(maxlen=WRITES_PER_STORAGE))
         self.last_unversioned = 0
 
     def by_operation(
@@ -93,12 +105,11 @@ class Writes:
     def by_step(self, site: CallSite, optimizer: int, targets: list[Tensor], earlier: Sequence[int | None]) -> None:
         """Log a step's writes. `earlier` has the targets' versions before it."""
         clock = self._clock
-        versions = list(map(version_of, targets))
+        versions = versions_of(targets)
         if any(map(eq, earlier, versions)):
             self.last_unversioned = clock.order
-        by_storage = dict(zip(map(storage_of, targets), zip(earlier, versions, strict=True), strict=True))
-        steps = self._steps.setdefault(optimizer, deque(maxlen=WRITES_PER_STORAGE))
-        steps.append(LoggedStep(clock.order, site, clock.iteration, optimizer, by_storage))
+        step = LoggedStep(clock.order, site, clock.iteration, optimizer, storages_of(targets), earlier, versions)
+        self._steps[optimizer].append(step)
 
     def since(self, tensor: Tensor, order: int) -> list[LoggedWrite]:
         storage = storage_of(tensor)
@@ -108,14 +119,14 @@ class Writes:
         writes = [write for write in map(LoggedWrite._make, self._by_storage.get(storage, ())) if write.order > order]
         if len(writes) == WRITES_PER_STORAGE:  # earlier ones may have left the log
             self._gaps.note("write-log")
-        writes += [step.write_to(storage) for step in self._steps_since(order) if storage in step.versions]
+        writes += filter(None, (step.write_to(storage) for step in self._steps_since(order)))
         return sorted(writes, key=lambda write: write.order)
 
     def with_version(self, version: int, since: int, near: set[int]) -> LoggedWrite | None:
         """The first write after `since` that left some tensor at this version, preferring tensors made at `near`."""
         self._file()
         writes = [LoggedWrite._make(write) for log in self._by_storage.values() for write in log]
-        writes += [step.write_to(storage) for step in self._steps_since(since) for storage in step.versions]
+        writes += [write for step in self._steps_since(since) for write in step.writes()]
         matches = [write for write in writes if write.version == version and write.order > since]
         return min(matches, key=lambda write: (write.made not in near, bool(write.made), write.order), default=None)
 

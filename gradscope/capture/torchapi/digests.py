@@ -34,12 +34,16 @@ def fingerprint(tensor: Tensor | None) -> Tensor | None:
     if values is None:
         return None
     bits = values.resolve_neg().reshape(-1).view(_INTEGERS[values.element_size()])
-    total = None
-    for chunk in torch.split(bits, CHUNK):
-        size = 1 << (len(chunk) - 1).bit_length()
-        part = (chunk * _multipliers(size, chunk.device)[: len(chunk)]).sum()
-        total = part if total is None else total * _MIXERS[0] + part
+    if bits.numel() <= CHUNK:
+        return _hash(bits)
+    total, *parts = map(_hash, torch.split(bits, CHUNK))
+    for part in parts:
+        total = total * _MIXERS[0] + part
     return total
+
+
+def _hash(bits: Tensor) -> Tensor:
+    return (bits * _multipliers_for(bits.numel(), bits.device)).sum()
 
 
 def sample(tensor: Tensor | None) -> Tensor | None:
@@ -53,6 +57,11 @@ def sample(tensor: Tensor | None) -> Tensor | None:
 def are_alike(first: Tensor, second: Tensor) -> bool:
     """Whether two samples can be compared. A script may cast, move or resize a weight between them."""
     return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+@functools.lru_cache(maxsize=256)
+def _multipliers_for(size: int, device: torch.device) -> Tensor:
+    return _multipliers(1 << (size - 1).bit_length(), device)[:size]
 
 
 @functools.lru_cache(maxsize=64)

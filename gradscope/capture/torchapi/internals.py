@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache, reduce
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -70,6 +71,7 @@ _SEEN_BY_MODES = "a script's own modes may see gradscope's operations"
 
 MODULE_CALL: CodeType = _private("nn.Module._wrapped_call_impl.__code__", _NO_CODE, _NO_MODULES)
 MODULE_DISPATCH: CodeType = _private("nn.Module._call_impl.__code__", _NO_CODE, "tracing is slower")
+TENSOR_BACKWARD: CodeType = _private("Tensor.backward.__code__", _NO_CODE, "tracing is slower")
 AccumulateGrad: Any = _private(
     "_C._functions.AccumulateGrad", type("Missing", (), {}), "gradients are not followed", "backward-calls"
 )
@@ -81,6 +83,9 @@ SAVED_DATA_IS_VISIBLE = hasattr(getattr(autograd_bindings, "SavedTensor", None),
 
 no_function_modes: ContextFactory = _private("_C.DisableTorchFunction", contextlib.nullcontext, _SEEN_BY_MODES)
 no_dispatch_modes: ContextFactory = _private("_C._DisableTorchDispatch", contextlib.nullcontext, _SEEN_BY_MODES)
+no_autocast: ContextFactory = _private(
+    "_C._DisableAutocast", contextlib.nullcontext, "autocast may refuse a measurement"
+)
 count_dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack", lambda: 1, "tracing is slower")
 no_subclass_dispatch: ContextFactory = _private(
     "_C.DisableTorchFunctionSubclass", contextlib.nullcontext, "tensor subclasses may see gradscope's operations"
@@ -109,6 +114,7 @@ pop_mode: Callable[[], Any] = _mode_stack_function("_pop_torch_function_stack")
 HAS_MODE_STACK = not any(gap == "operations" for gap, _ in MISSING)
 
 _module_dict = vars(torch.nn.Module)["__dict__"].__get__
+_version_of = attrgetter("_version")
 _scripted: list[Callable[..., Any]] = []  # TorchScript knows them by id, which no other function may inherit
 _slots_by_kind: dict[type, tuple[str, ...]] = {}
 
@@ -199,6 +205,20 @@ def version_of(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # inference tensors have no counter
         return 0
+
+
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:
+        return list(map(version_of, tensors))
+
+
+def storages_of(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_storage_address, tensors))
+    except (RuntimeError, NotImplementedError):
+        return list(map(storage_of, tensors))
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

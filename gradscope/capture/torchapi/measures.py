@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from gradscope.capture.torchapi.readback import read, readable
+from gradscope.capture.torchapi.readback import number_on_cpu, readable
 
 SAMPLED_ELEMENTS = 2048
 _SMALLEST_EXACT_NORM = 1e-15  # its square is far above the smallest float32
@@ -24,7 +24,7 @@ def size_of(tensor: Tensor) -> Tensor | None:
     if not values.numel():
         return values.new_zeros(3, dtype=torch.float32)
     norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.float32 if values.element_size() < 4 else None)
-    if values.is_cpu and _SMALLEST_EXACT_NORM < read([norm])[0] < math.inf:
+    if values.is_cpu and _SMALLEST_EXACT_NORM < number_on_cpu(norm) < math.inf:
         return norm
     return torch.stack([norm, *torch.aminmax(values)])
 
@@ -55,10 +55,13 @@ def sample_of(tensor: Tensor) -> Tensor | None:
     values = _real_values(tensor)
     if values is None or not values.numel():
         return None
-    stride = math.ceil(values.numel() / SAMPLED_ELEMENTS)
-    while math.gcd(stride, values.numel()) > 1:  # or the sample would keep to a few columns
-        stride += 1
-    return values.reshape(-1)[::stride].to(torch.promote_types(values.dtype, torch.float32), copy=True)
+    size, sample = values.numel(), values.flatten()
+    if size > SAMPLED_ELEMENTS:
+        stride = math.ceil(size / SAMPLED_ELEMENTS)
+        while math.gcd(stride, size) > 1:  # or the sample would keep to a few columns
+            stride += 1
+        sample = sample[::stride]
+    return sample.float() if sample.element_size() < 4 else sample.clone()
 
 
 def _real_values(tensor: Tensor) -> Tensor | None:

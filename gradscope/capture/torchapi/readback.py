@@ -12,6 +12,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradscope.capture.torchapi import internals
 from gradscope.capture.torchapi.transfers import deliver as deliver
@@ -20,28 +21,35 @@ from gradscope.capture.torchapi.transfers import read as read
 from gradscope.capture.torchapi.transfers import read_later as read_later
 
 _HALF = frozenset({torch.float16, torch.bfloat16})
+_READABLE = _HALF | {torch.float32, torch.float64, torch.complex32, torch.complex64, torch.complex128}
+number_on_cpu = Tensor.item
 _is_cpu, _dtype_of = attrgetter("is_cpu"), attrgetter("dtype")
 
 
 def readable(tensor: Tensor) -> Tensor | None:
     """The dense values that this process holds of a tensor, with no `grad_fn`; None when there are none to read."""
-    tensor = internals.local_shard(tensor)
-    if not internals.holds_own_values(tensor) or tensor.is_meta or tensor.is_nested or internals.is_batched(tensor):
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+        tensor = internals.local_shard(tensor)
+        if not internals.holds_own_values(tensor):
+            return None
+    dtype = tensor.dtype
+    if dtype not in _READABLE or tensor.is_nested or internals.is_batched(tensor):
         return None
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() < 2:
+    if not (tensor.is_cpu or _can_read_device(tensor)):
         return None
-    if not tensor.is_cpu and (internals.is_lazy(tensor) or internals.is_capturing(tensor) or not may_wait()):
+    if tensor.layout is not torch.strided:
+        return internals.sparse_values(tensor) if tensor.is_sparse else None
+    if not internals.storage_size(tensor):  # FSDP frees the storage under live tensors
         return None
-    if tensor.is_sparse:
-        return internals.sparse_values(tensor)
-    # FSDP frees the storage under live tensors.
-    if tensor.layout is not torch.strided or not internals.storage_size(tensor):
-        return None
-    if tensor.dtype is torch.complex32:  # few kernels take it
+    if dtype is torch.complex32:  # few kernels take it
         return torch.view_as_real(tensor.detach())
     if tensor.requires_grad or type(tensor) is not Tensor:
         return tensor.detach()
     return tensor
+
+
+def _can_read_device(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or internals.is_lazy(tensor) or internals.is_capturing(tensor)) and may_wait()
 
 
 def single_loss_on_cpu(outputs: Sequence[object]) -> float | None:
@@ -72,7 +80,7 @@ def are_finite(tensors: Sequence[object]) -> list[bool]:
     values = _readable_by_index(tensors)
     # On the CPU a sum is the fastest test, but it can overflow though every element is finite.
     doubtful = [
-        tensors[index] if index in values and not _has_finite_sum_on_cpu(values[index]) else None
+        tensors[index] if index in values and not has_finite_sum_on_cpu(values[index]) else None
         for index in range(len(tensors))
     ]
     peaks = peaks_on_device(doubtful)
@@ -80,7 +88,7 @@ def are_finite(tensors: Sequence[object]) -> list[bool]:
     return [verdicts.get(index, True) for index in range(len(tensors))]
 
 
-def _has_finite_sum_on_cpu(values: Tensor) -> bool:
+def has_finite_sum_on_cpu(values: Tensor) -> bool:
     return values.is_cpu and cmath.isfinite(values.sum().item())
 
 
@@ -109,7 +117,7 @@ def norms(values: list[Tensor]) -> list[float]:
     if not values:
         return []
     if all(map(_is_cpu, values)) and _HALF.isdisjoint(map(_dtype_of, values)):
-        return list(map(Tensor.item, internals.foreach_norm(values)))
+        return list(map(number_on_cpu, internals.foreach_norm(values)))
     on_device: dict[int, Tensor] = {}
     for indices in _by_device_and_dtype(values):
         group = [values[index] for index in indices]

@@ -6,14 +6,18 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradscope.capture.torchapi.internals import no_autocast
+
 Receiver = Callable[[list[Any]], object]
 
 MOST_WAITING = 10_000  # beyond this, waiting for the device costs less than the queue
+_is_cpu = attrgetter("is_cpu")
 
 
 class RefusedRead(Exception):
@@ -32,7 +36,7 @@ def read(tensors: Sequence[Tensor]) -> list[Any]:
 
     One transfer serves each device, however many tensors there are. It also delivers what `read_later` was given.
     """
-    if all(tensor.is_cpu for tensor in tensors):
+    if all(map(_is_cpu, tensors)):
         return [tensor.tolist() for tensor in tensors]
     return _read_with_queue(tensors)
 
@@ -43,8 +47,8 @@ def read_later(tensors: Sequence[Tensor], receive: Receiver) -> None:
     Each backward call has one transfer before it and one after. `receive` must not raise, and must hold no graph.
     If the read is refused, it is never called.
     """
-    if all(tensor.is_cpu for tensor in tensors):
-        receive(read(tensors))
+    if all(map(_is_cpu, tensors)):
+        receive([tensor.tolist() for tensor in tensors])
         return
     _Queue.waiting.append((tensors, receive))
     if len(_Queue.waiting) > MOST_WAITING:
@@ -90,7 +94,8 @@ def _transfer(tensors: list[Tensor]) -> list[Any]:
         by_device.setdefault(tensor.device, {}).setdefault(tensor.dtype, []).append(index)
     results: list[Any] = [None] * len(tensors)
     for by_dtype in by_device.values():
-        vectors = [torch.cat([tensors[index].reshape(-1) for index in indices]) for indices in by_dtype.values()]
+        with no_autocast():
+            vectors = [torch.cat([tensors[index].reshape(-1) for index in indices]) for indices in by_dtype.values()]
         for indices, vector in zip(by_dtype.values(), _to_host(vectors), strict=True):
             numbers = iter(vector.tolist())
             for index in indices:
