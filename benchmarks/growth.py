@@ -1,8 +1,10 @@
 """Programs that are large in one respect, each at two sizes: the cost must not grow faster than the job.
 
-Each ratio is CPU time under `gradscope.watch()` to CPU time without it, in one process. The report is not counted.
+Each ratio is CPU time under `gradscope.watch()` to CPU time without it, in one process: the median of a few pairs of
+runs, since the machine's speed drifts. The report is not counted.
 """
 
+import statistics
 import sys
 import time
 
@@ -12,6 +14,7 @@ from torch import nn
 import gradscope
 
 MOST_RATIO = 3.0
+PAIRS = 3
 
 
 def optimizers(count):
@@ -75,6 +78,12 @@ def seconds_for(program, size):
     return time.process_time() - started
 
 
+def ratio_for(program, size):
+    plain = seconds_for(program, size)
+    with gradscope.watch():
+        return seconds_for(program, size) / plain
+
+
 def main(names):
     torch.set_num_threads(1)
     ratios = []
@@ -83,11 +92,9 @@ def main(names):
             continue
         program(10)  # imports and first calls
         for size in sizes:
-            plain = seconds_for(program, size)
-            with gradscope.watch():
-                traced = seconds_for(program, size)
-            ratios.append(traced / plain)
-            print(f"{program.__name__} {size:,}: {plain:.2f} s -> {traced:.2f} s, {ratios[-1]:.2f}x", flush=True)
+            pairs = [ratio_for(program, size) for _ in range(PAIRS)]
+            ratios.append(statistics.median(pairs))
+            print(f"{program.__name__} {size:,}: {ratios[-1]:.2f}x ({min(pairs):.2f} to {max(pairs):.2f})", flush=True)
     return int(max(ratios) > MOST_RATIO)
 
 
