@@ -35,6 +35,7 @@ class Series(Collector):
         self._losses: dict[int, float | None] = {}
         self._norms: dict[Leaf, float] = {}
         self._groups: dict[str, str] = {}
+        self._group_names: set[str] = set()
         self._grouped: list[Leaf] = []
         self._indices: dict[str, list[int]] = {}  # of each group's leaves in that list
 
@@ -116,8 +117,10 @@ class Series(Collector):
             owner = name.rpartition(".")[0] or name or "unnamed"
             block = re.match(r".*?(\.\d+|\[\d+\])", owner)
             group = block[0] if block else ".".join(owner.split(".")[:2])
-            known = set(self._groups.values())
-            self._groups[name] = group if group in known or len(known) < MOST_GROUPS else "others"
+            if group not in self._group_names and len(self._group_names) >= MOST_GROUPS:
+                group = "others"
+            self._groups[name] = group
+            self._group_names.add(group)
         return self._groups[name]
 
 
