@@ -80,6 +80,33 @@ def test_many_optimizers_do_not_each_start_a_search(monkeypatch):
     assert len(searches) < 100
 
 
+def test_the_later_of_many_optimizers_are_measured_from_their_second_step():
+    record = run("""
+        codes = [nn.Parameter(torch.zeros(4)) for _ in range(70)]
+        optimizers = [torch.optim.SGD([code], lr=0.1) for code in codes]
+        for epoch in range(2):
+            for code, optimizer in zip(codes, optimizers):
+                optimizer.zero_grad(); (code + 1).square().sum().backward(); optimizer.step()
+                optimizer.param_groups[0]["lr"] = 0.0
+    """).record
+    assert [effect.step for effect in record.step_effects if effect.optimizer == 0] == [1, 2]
+    (effect,) = [effect for effect in record.step_effects if effect.optimizer == 69]
+    (changes,) = effect.changes.values()
+    assert (effect.step, changes.by_step, changes.since_start) == (2, 0, 4)
+    assert all(parameter.moved for parameter in record.parameters if parameter.optimizers)
+
+
+@pytest.mark.parametrize(("code", "blocked"), [("codes[step]", []), ("codes[0]", ["RoundBackward0"])])
+def test_a_zero_gradient_has_every_node_watched_only_if_its_leaf_is_used_again(code, blocked):
+    record = run(f"""
+        weight, codes = nn.Parameter(torch.ones(2)), [nn.Parameter(torch.ones(2)) for _ in range(8)]
+        for step in range(8):
+            loss = weight.sum() + ({code}.round().sum() if step > 3 else 0)
+            loss.backward()
+    """).record
+    assert [blockage.op for blockage in record.blockages] == blocked
+
+
 @pytest.mark.parametrize(("change", "iterations"), [("pass", [1, 8]), ("scale = 1e-6", [1, 8, 32])])
 def test_a_large_graph_is_measured_less_often_while_its_gradients_keep_their_size(change, iterations):
     record = run(f"""

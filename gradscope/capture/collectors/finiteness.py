@@ -74,8 +74,7 @@ class Finiteness(Collector):
         self._watch_all_next = False
         chosen = self._checks.choose(call, sighting)
         if all(map(cmath.isfinite, call.losses())) or readback.all_finite(call.outputs):
-            if chosen:
-                self._checks.begin(call, sighting, chosen)
+            self._checks.begin(call, sighting, chosen)
             return
         sighting.loss_is_bad = True
         if not self._facts:
@@ -87,21 +86,16 @@ class Finiteness(Collector):
         if sighting is None:
             return
         read = call.gradient_norms()
-        if (
-            call.is_on_cpu
-            and not (sighting.loss_is_bad or sighting.peaks)
-            and all(read.norms)
-            and math.isfinite(sum(read.norms))
-        ):
+        are_ordinary = all(read.norms) and math.isfinite(sum(read.norms))
+        if are_ordinary and call.is_on_cpu and not (sighting.loss_is_bad or sighting.peaks):
             self._streak = 0
             return
         doubtful = []
         for leaf, gradient, norm in zip(read.leaves, read.gradients, read.norms, strict=True):
             if not math.isfinite(norm):
                 doubtful.append((leaf, gradient))
-            elif not norm and leaf is not None and not sighting.thorough and leaf not in self._had_zero_gradient:
-                self._had_zero_gradient.add(leaf)
-                self._watch_all_next = self._blockages.has_room()
+            elif not norm and leaf is not None and not sighting.thorough:
+                self._note_zero_gradient(leaf)
         self._checks.conclude(call, sighting)
         bad = []
         if self.weights_are_bad:
@@ -116,8 +110,7 @@ class Finiteness(Collector):
             self._streak = 0
 
     def after_step(self, step: OptimizerStep) -> None:
-        if self._unapplied:
-            self.weights_written(step.with_gradient, step.site)
+        self.weights_written(step.with_gradient, step.site)
 
     def weights_written(self, weights: list[Leaf], site: CallSite) -> None:
         if not self._unapplied:
@@ -140,6 +133,12 @@ class Finiteness(Collector):
         if self._facts or internals.is_transformed():
             return
         self._context.guarded(self._test_before_backward, site, tensor)
+
+    def _note_zero_gradient(self, leaf: Leaf) -> None:
+        """Have the next call show where the gradient stops. A leaf seen only once may never be in a graph again."""
+        if leaf.facts.reached != 1 and leaf not in self._had_zero_gradient:
+            self._had_zero_gradient.add(leaf)
+            self._watch_all_next = self._blockages.has_room()
 
     def _test_before_backward(self, site: CallSite, tensor: Tensor) -> None:
         with suspended():

@@ -23,6 +23,7 @@ from gradscope.record.updates import Changes, StepEffect
 
 RATE_FACTOR = 10
 MOST_STEPS_FOR_RATES = 24  # of one optimizer
+MOST_FIRST_STEPS = 64  # later optimizers are measured from their second step, since no rule rests on one alone
 
 
 class _Samples(NamedTuple):
@@ -70,8 +71,12 @@ class StepEffects(Collector):
         effect, samples = self._running.pop(step.id)
         if effect.step != step.facts.steps:  # that step raised
             return
-        self._effects.append(effect)
         step.facts.keeps_own_state = _keeps_own_state(step.optimizer)
+        if effect.step == 1 and step.id >= MOST_FIRST_STEPS:
+            for leaf, sample in samples.items():
+                self._first.setdefault(leaf, sample)
+            return
+        self._effects.append(effect)
         self._movement.check(step.members)
         groups: dict[object, list[_Samples]] = {}
         for leaf, tensor in zip(step.members, step.parameters, strict=True):

@@ -51,9 +51,8 @@ class _Tracked:
     values: list[Value | None] = field(default_factory=list)  # of the members' tensors
     site: CallSite | None = None
     has_closure: bool = False
-    is_routine: bool = (
-        False  # it has the previous step's weights, gradients and rates, and its number is no power of two
-    )
+    # It has the previous step's weights, gradients and rates, and its number is no power of two.
+    is_routine: bool = False
     rates: dict[int, float] = field(default_factory=dict)
     with_gradient: list[Leaf] = field(default_factory=list)
     versions: dict[int, int] = field(default_factory=dict)  # of those leaves before the step, by their tensors' ids
@@ -213,9 +212,8 @@ class Optimizers:
     def _note_beginning(self, optimizer: Optimizer, tracked: _Tracked) -> None:
         assert tracked.site is not None
         parameters, rates = _parameters(optimizer), rates_of(optimizer)
-        tracked.is_routine = (tracked.facts.steps + 1).bit_count() > 1 and self._values.by_ids(
-            parameters
-        ) == tracked.values
+        number = tracked.facts.steps + 1
+        tracked.is_routine = number.bit_count() > 1 and self._values.by_ids(parameters) == tracked.values
         if not tracked.is_routine:
             self._update_members(tracked, parameters)
         if rates != tracked.rates:

@@ -63,9 +63,9 @@ class Naming:
 
     def of_object(self, target: object) -> str:
         """The shortest expression for an object, such as an optimizer; empty if none is found."""
-        frames = self._user.frames(sys._getframe(1))
-        if not self._may_search(frames):
+        if not self._may_search(sys._getframe(1)):
             return ""
+        frames = self._user.frames(sys._getframe(1))
         return next((name.text for name, value in self._variables.reachable(frames) if value is target), "")
 
     def name_new_leaves(self) -> None:
@@ -81,15 +81,15 @@ class Naming:
             for leaf in unnamed:
                 if not leaf.facts.name and (tensor := leaf.value.tensor()) is not None:
                     alive[leaf] = tensor
-            frames = self._user.frames(frame)
-            if alive and self._may_search(frames):
-                names = self._variables.names_of(alive.values(), frames)
+            if alive and self._may_search(frame):
+                names = self._variables.names_of(alive.values(), self._user.frames(frame))
                 for leaf, tensor in alive.items():
                     leaf.facts.name = next((name.text for name in names[id(tensor)]), "")
 
-    def _may_search(self, frames: list[FrameType]) -> bool:
+    def _may_search(self, frame: FrameType | None) -> bool:
         """Ration the searches, which are slow, of a line that makes new objects in every iteration."""
-        line = (frames[-1].f_code.co_filename, frames[-1].f_lineno) if frames else ("", 0)
+        asking = next(filter(self._user.owns, frames_from(frame)), None)
+        line = (asking.f_code.co_filename, asking.f_lineno) if asking else ("", 0)
         self._searches[line] += 1
         count = self._searches[line]
         if count > SEARCHES_PER_LINE or (count > FREE_SEARCHES and not self._variables.has_time_left()):
@@ -99,9 +99,9 @@ class Naming:
 
     def _name_models(self, frame: FrameType | None) -> None:
         """Name every model within the user's reach. A module that lies inside another takes its name from there."""
-        frames = self._user.frames(frame)
-        if not self._may_search(frames):
+        if not self._may_search(frame):
             return
+        frames = self._user.frames(frame)
         reachable = self._variables.reachable(frames, into_modules=False)
         modules = [(name, value) for name, value in reachable if issubclass(type(value), Module)]
         inner: set[int] = set()
