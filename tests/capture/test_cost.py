@@ -25,7 +25,7 @@ OPERATIONS = {  # with the most calls of gradscope's own functions for each
 }
 
 
-def own_calls_in_a_late_step(operation, length):
+def own_calls_in_a_late_step(operation, length, sample=False):
     weight, constant = nn.Parameter(torch.eye(2)), torch.zeros(2, 2)
     optimizer = torch.optim.SGD([weight], lr=1e-3)
     calls = Counter()
@@ -35,11 +35,12 @@ def own_calls_in_a_late_step(operation, length):
         if event == "call" and is_own(frame.f_code) and frame.f_code.co_name != "running_debugger":
             calls[frame.f_code.co_name] += 1
 
-    tracer = Tracer(TraceOptions())
+    last = 27 if sample else 11
+    tracer = Tracer(TraceOptions(sample=sample))
     tracer.attach()
     try:
-        for iteration in range(1, 12):
-            sys.setprofile(count if iteration == 11 else None)
+        for iteration in range(1, last + 1):
+            sys.setprofile(count if iteration == last else None)
             optimizer.zero_grad()
             state = weight
             for _ in range(length):
@@ -63,6 +64,12 @@ def test_an_operation_takes_the_short_path(name):
 def test_a_step_has_a_budget_of_calls():
     calls = own_calls_in_a_late_step(OPERATIONS["two tensors"][0], 1)
     assert calls.total() <= 225, calls
+
+
+def test_a_quiet_step_has_a_budget_of_calls_whatever_its_length():
+    short, long = (own_calls_in_a_late_step(OPERATIONS["two tensors"][0], length, sample=True) for length in (1, 20))
+    assert short == long
+    assert 0 < short.total() <= 58, short
 
 
 def test_many_optimizers_do_not_each_start_a_search(monkeypatch):

@@ -125,3 +125,25 @@ def test_a_quiet_fault_gets_its_kind_and_the_option_that_observes_it(loss, after
     (observed,) = loop(loss=loss, after=after, options=TraceOptions(sample=True, keep_iterations=(iteration,))).alarms
     (in_full,) = loop(loss=loss, after=after, options=TraceOptions()).alarms
     assert (observed.title, observed.cause.line) == (in_full.title, in_full.cause.line)
+
+
+def test_a_dispatch_mode_of_the_script_does_not_see_the_loss_being_read():
+    body = """
+        from torch.utils._python_dispatch import TorchDispatchMode
+        class Listing(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                operations.append(func.__name__)
+                return func(*args, **(kwargs or {}))
+        operations, model = [], mlp()
+        opt = sgd(model)
+        for step in range(30):
+            opt.zero_grad(); loss = F.mse_loss(model(x), y)
+            operations.clear()
+            with Listing():
+                loss.backward()
+            opt.step()
+        print(operations)
+    """
+    sampled = run(body, options=SAMPLED)
+    assert sampled.record.observed == [(1, 16)]
+    assert sampled.output == run(body, traced=False).output != ""

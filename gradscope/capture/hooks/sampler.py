@@ -28,7 +28,7 @@ from gradscope.capture.loop import Loop
 from gradscope.capture.schedule import Schedule
 from gradscope.capture.stacks.sites import CallSite, CallSites
 from gradscope.capture.torchapi import internals, readback
-from gradscope.capture.torchapi.guard import suspended, suspension
+from gradscope.capture.torchapi.guard import has_no_modes, suspended, suspension
 from gradscope.capture.torchapi.patches import Patches
 from gradscope.process.tracebacks import hide_own_frames
 from gradscope.record.facts import UnobservedNonfinite
@@ -84,12 +84,15 @@ class Sampler:
 
     def count_nodes(self) -> int:
         """Bring the clock up to date, and give the number of nodes made since the latest call."""
-        self._clock.nodes += self.uncounted_nodes
         before, self._nodes_made = self._nodes_made, internals.nodes_made_in_thread()
-        return self._nodes_made - before
+        made = self._nodes_made - before
+        if made > 0 and self._context.quiet:
+            self._clock.nodes += made
+        return made
 
     def _is_script_call(self) -> bool:
-        return self._context.active and not (suspension.depth or self._backward_depth or internals.is_compiling())
+        """Ask `is_compiling()` first, or Dynamo would trace this."""
+        return self._context.active and not (suspension.depth or self._backward_depth or internals.tracing_context())
 
     def _seam(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -116,9 +119,13 @@ class Sampler:
         if not self._context.quiet:
             return
         self._loop.quiet_backward(site, has_new_nodes=nodes > 0, may_be_last=not self._steps)
-        if not internals.is_transformed():
-            with suspended():
-                self._test_loss(site, outputs)
+        if internals.is_transformed():
+            return
+        if has_no_modes() and (loss := readback.single_loss_on_cpu(outputs)) is not None:
+            self._note_loss(site, self._clock.iteration, [loss])
+            return
+        with suspended():
+            self._test_loss(site, outputs)
 
     def _note_call(self, site: CallSite) -> int:
         if self._latest_step is not None:
@@ -130,9 +137,6 @@ class Sampler:
         return nodes
 
     def _test_loss(self, site: CallSite, outputs: Any) -> None:
-        if (loss := readback.single_loss_on_cpu(outputs)) is not None:
-            self._note_loss(site, self._clock.iteration, [loss])
-            return
         totals = readback.sums_on_device(outputs)
         readback.read_later(totals, partial(self._note_loss, site, self._clock.iteration))
         self._unread_losses += 1
@@ -163,8 +167,10 @@ class Sampler:
         self._note_call(site)
         if self._context.quiet:
             self._loop.before_step(id(optimizer), site)
-        rates = [group.get("lr") for group in optimizer.param_groups]
-        zero_rates = [isinstance(rate, (int, float)) and rate == 0 for rate in rates]
+        zero_rates = []
+        for group in optimizer.param_groups:
+            rate = group.get("lr")
+            zero_rates.append(isinstance(rate, (int, float)) and rate == 0)
         if self._zero_rates.setdefault(site, zero_rates) != zero_rates:
             self._zero_rates[site] = zero_rates
             self._schedule.note_change(self._clock.iteration, self._context.quiet)

@@ -5,7 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from gradscope.capture.torchapi.internals import count_dispatch_modes, no_dispatch_modes, no_function_modes
+from gradscope.capture.torchapi.internals import (
+    HAS_MODE_STACK,
+    count_dispatch_modes,
+    count_modes,
+    no_dispatch_modes,
+    no_function_modes,
+)
 
 
 class _Suspension(threading.local):
@@ -17,6 +23,11 @@ suspension = _Suspension()
 
 suspension_listeners: list[Callable[[bool], None]] = []
 """Told when such a block begins and ends, so that what it allocates is not taken for the program's."""
+
+
+def has_no_modes() -> bool:
+    """Whether nothing would see a plain tensor being read, so that `suspended()` can be spared."""
+    return HAS_MODE_STACK and not (count_modes() or count_dispatch_modes())
 
 
 class suspended:

@@ -101,7 +101,7 @@ foreach_norm: Callable[..., list[Tensor]] = _private(
     "_foreach_norm", lambda tensors, dtype=None: [tensor.norm(dtype=dtype) for tensor in tensors], "tracing is slower"
 )
 _storage_address = _private("_C._storage_address", lambda _: 0, "writes in place are not followed", "write-log")
-_tracing_context = _private("_guards.TracingContext.try_get", _nothing, "torch.compile may see gradscope's hooks")
+tracing_context = _private("_guards.TracingContext.try_get", _nothing, "torch.compile may see gradscope's hooks")
 _running_transform = _private("_C._functorch.peek_interpreter_stack", _nothing, _NO_TRANSFORMS)
 _is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor", _nothing, _NO_TRANSFORMS)
 _is_legacy_batched = _private("_C._functorch.is_legacy_batchedtensor", _nothing, _NO_TRANSFORMS)
@@ -120,7 +120,7 @@ _slots_by_kind: dict[type, tuple[str, ...]] = {}
 
 
 def is_compiling() -> bool:
-    return torch.compiler.is_compiling() or _tracing_context() is not None
+    return torch.compiler.is_compiling() or tracing_context() is not None
 
 
 def calls_compiled_graph(frame: FrameType) -> bool:
