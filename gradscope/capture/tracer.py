@@ -18,6 +18,7 @@ from gradscope.capture.collectors.blockages import Blockages
 from gradscope.capture.collectors.broadcasts import Broadcasts
 from gradscope.capture.collectors.calls import CallSummaries
 from gradscope.capture.collectors.checkpoints import Checkpoints
+from gradscope.capture.collectors.closures import Closures
 from gradscope.capture.collectors.compiled_outputs import CompiledOutputs
 from gradscope.capture.collectors.constants import Constants
 from gradscope.capture.collectors.crossings import Crossings
@@ -169,6 +170,7 @@ class Tracer:
             Gathers(context, clock, values, cuts),
             Initialisation(clock, values, leaves),
             LearningRates(context, clock),
+            Closures(context, clock),
             effects,
             LateWrites(context, clock, watches, effects),
             replicas,

@@ -13,8 +13,8 @@ from gradscope.record.places import Span
 from gradscope.record.training import Parameter
 
 Way = Literal[
-    "gathered", "detached-alias", "unregistered", "converted", "input", "no-step", "other-step", "late", "other-copy",
-    "left-out",
+    "gathered", "detached-alias", "unregistered", "converted", "input", "no-step", "other-step", "rebound", "late",
+    "other-copy", "left-out",
 ]  # fmt: skip
 
 
@@ -63,7 +63,10 @@ def why_unapplied(evidence: Evidence, index: ParameterId, idle: set[ParameterId]
     is_late = parameter.born_order > record.optimizers[optimizer].born_order
     if is_late and (originals or parameter.instances > 1 or _model_is_optimized(evidence, parameter)):
         replaced = {at for at in idle if _is_replaced_by(record.parameters[at], parameter)}
-        return Unapplied("late", optimizer, _late_creation(evidence, parameter, optimizer), originals | replaced)
+        span = _late_creation(evidence, parameter, optimizer)
+        if any(_has_taken_over(evidence, parameter, original) for original in originals):
+            return Unapplied("rebound", optimizer, span, originals | replaced)
+        return Unapplied("late", optimizer, span, originals | replaced)
     way: Way = "other-copy" if originals else "left-out"
     return Unapplied(way, optimizer, evidence.span(record.optimizers[optimizer].born), originals)
 
@@ -73,7 +76,7 @@ def _originals_of(evidence: Evidence, parameter: Parameter, idle: set[ParameterI
     originals = set()
     for index, other in enumerate(evidence.record.parameters):
         replaced = other.name == parameter.name != "" and _is_abandoned(evidence, other)
-        if replaced or (index in idle and are_twins(parameter, other)):
+        if replaced or _has_taken_over(evidence, parameter, index) or (index in idle and are_twins(parameter, other)):
             originals.add(index)
     return frozenset(originals)
 
@@ -83,6 +86,17 @@ def _is_abandoned(evidence: Evidence, parameter: Parameter) -> bool:
     return any(optimizers[index].empty_steps > max(parameter.gradients, 1) for index in parameter.optimizers)
 
 
+def _has_taken_over(evidence: Evidence, new: Parameter, index: ParameterId) -> bool:
+    """Whether a new leaf gets the gradients in place of an older one, whose optimizer goes on stepping."""
+    old = evidence.record.parameters[index]
+    if new.optimizers or not 0 < old.last_filled < new.used_order < old.last_stepped:
+        return False
+    has_its_name = new.name == old.name != ""
+    enters_at_its_line = new.used == old.used
+    has_its_values = any(index in evidence.record.cuts[cut].sources for cut in new.cuts)
+    return has_its_name + enters_at_its_line + has_its_values >= 2  # each alone can be chance
+
+
 def are_twins(used: Parameter, idle: Parameter) -> bool:
     """Whether two parameters have the same place in the same model, or in copies of it."""
     same_place = used.name.removeprefix(used.model) == idle.name.removeprefix(idle.model)
@@ -90,7 +104,12 @@ def are_twins(used: Parameter, idle: Parameter) -> bool:
 
 
 def _is_replaced_by(old: Parameter, new: Parameter) -> bool:
-    """Whether the old parameter's layer has left the model, or lies on one path with the new one's."""
+    """Whether the old parameter's layer has left the model, or lies on one path with the new one's.
+
+    Or both took their values from one place, and the optimizer was given the wrong one.
+    """
+    if set(old.cuts) & set(new.cuts):
+        return True
     old_layer, new_layer = old.name.rpartition(".")[0] + ".", new.name.rpartition(".")[0] + "."
     return not old.name or new_layer.startswith(old_layer) or old_layer.startswith(new_layer)
 

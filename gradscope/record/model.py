@@ -16,7 +16,7 @@ from gradscope.record.places import Stack
 from gradscope.record.rates import GroupRate, Scheduler
 from gradscope.record.replicas import Replication
 from gradscope.record.training import Event, History, Optimizer, Parameter, Sample
-from gradscope.record.updates import Clip, StepEffect, WriteAfterStep
+from gradscope.record.updates import CarriedGradients, Clip, StepEffect, WriteAfterStep
 
 FORMAT = 2
 
@@ -70,6 +70,7 @@ class Record(Struct):
     schedulers: list[Scheduler] = []
     step_effects: list[StepEffect] = []
     writes_after_steps: list[WriteAfterStep] = []
+    carried_gradients: list[CarriedGradients] = []
     clips: list[Clip] = []
     replication: Replication = field(default_factory=Replication)
     histories: list[History] = []

@@ -43,6 +43,18 @@ class WriteAfterStep(Struct, omit_defaults=True):
     perturbed: StackId | None = None  # a line that wrote to the same weights between a backward call and the step
 
 
+class CarriedGradients(Struct, omit_defaults=True):
+    """Calls of a closure that added to the gradients of the call before them, within one step."""
+
+    optimizer: int
+    step: StackId
+    backward: StackId
+    iteration: int  # of the first such call
+    is_lbfgs: bool  # the optimizer is torch's L-BFGS, or derives from it
+    calls: int = 0
+    parameters: set[ParameterId] = set()
+
+
 class Clip(Struct, omit_defaults=True):
     """The calls of `clip_grad_norm_` from one place."""
 

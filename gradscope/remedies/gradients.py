@@ -23,6 +23,15 @@ class AddZeroGrad(Remedy):
 
 
 @dataclass(frozen=True)
+class ClearInClosure(Remedy):
+    @property
+    def help(self) -> str:
+        return (
+            f"call {self.name}.zero_grad() at the start of the closure; a call before or after the step is not enough"
+        )
+
+
+@dataclass(frozen=True)
 class MoveZeroGrad(Remedy):
     @property
     def help(self) -> str:

@@ -214,3 +214,18 @@ def test_crash_that_hid_two_faults_is_patched_with_both(tmp_path):
     )
     outcome = repair(tmp_path, looped("    total = 0" + MODEL.replace("6, 4", "12, 4"), *lines))
     assert {"with torch.no_grad():", "opt.zero_grad()", "total += loss.item()"} <= set(added(outcome)), outcome.messages
+
+
+def test_gradients_are_cleared_inside_the_closure(tmp_path):
+    program = """
+        net, x = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(8, 2)
+        opt = torch.optim.LBFGS(net.parameters(), max_iter=3)
+        def closure():
+            loss = net(x).square().mean()
+            loss.backward()
+            return loss
+        for _ in range(4):
+            opt.step(closure)
+    """
+    outcome = repair(tmp_path, program)
+    assert added(outcome) == ["opt.zero_grad()"], outcome.messages

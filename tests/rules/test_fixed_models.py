@@ -41,3 +41,12 @@ def test_a_target_network_is_not_sent_to_the_optimizer_before_its_first_refresh(
 )
 def test_other_copies_do_not_excuse_a_forgotten_model(setup):
     assert only_finding(setup).severity == "warning"
+
+
+def test_a_model_whose_input_alone_is_optimized_gets_only_a_note():
+    result = run("""
+        model, delta = mlp(), torch.zeros(4, requires_grad=True); opt = torch.optim.SGD([delta], lr=0.1)
+        for _ in range(6):
+            opt.zero_grad(); F.mse_loss(model(x + delta), y).backward(); opt.step()
+    """)
+    assert [(finding.severity, finding.code) for finding in result.report.findings] == [("note", "not-optimized")]

@@ -58,6 +58,9 @@ class Collector:
     def step_begins(self, step: OptimizerStep) -> None:
         """`step()` has been called, and its closure has not run. It is not counted yet, nor `with_gradient` known."""
 
+    def closure_returned(self, step: OptimizerStep) -> None:
+        """A step has called its closure, as it may do many times. It is not counted yet, nor `with_gradient` known."""
+
     def before_step(self, step: OptimizerStep) -> None:
         """A step is about to run. With a closure its gradients are not known yet, so this comes when it has run."""
 
@@ -91,6 +94,7 @@ class Collectors:
         self.after_step: Callable[[OptimizerStep, bool], None] = self._routine_teller("after_step")
         self.iteration_ended: Callable[[int, bool], None] = self._routine_teller("iteration_ended")
         self.backward_failed: Callable[[BackwardCall, Exception], None] = self._teller("backward_failed")
+        self.closure_returned: Callable[[OptimizerStep], None] = self._teller("closure_returned")
         self.weights_written: Callable[[list[Leaf], CallSite], None] = self._teller("weights_written")
         self.iterations_merged: Callable[[], None] = self._teller("iterations_merged")
         self.snapshot: Callable[[Record], None] = self._teller("snapshot")

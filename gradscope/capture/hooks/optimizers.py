@@ -192,13 +192,20 @@ class Optimizers:
             context.thread.stepping = None
             loss = closure(*args, **kwargs)
             context.thread.stepping = tracked.id
-            if tracked.site is not None:
-                context.guarded(self._gradients.note_closure_returned, tracked.id, tracked.site)
+            with suspended():
+                context.guarded(self._note_closure_returned, tracked)
             if had_left:
                 self._mode_stack.leave("step")
             return loss
 
         return observed_closure
+
+    def _note_closure_returned(self, tracked: _Tracked) -> None:
+        site, optimizer = tracked.site, tracked.ref()
+        if site is None or optimizer is None:  # the closure has outlived its step
+            return
+        self._gradients.note_closure_returned(tracked.id, site)
+        self._collectors.closure_returned(_step_of(tracked, optimizer, site))
 
     def _begin_step(self, optimizer: Optimizer, caller: FrameType) -> _Tracked:
         tracked = self._track(optimizer)
@@ -229,6 +236,7 @@ class Optimizers:
         step.facts.steps += 1
         with_gradient, tensors = [], []
         for leaf, tensor in zip(step.members, step.parameters, strict=True):
+            leaf.facts.last_stepped = self._clock.order
             if tensor.is_leaf and tensor.grad is not None:
                 with_gradient.append(leaf)
                 tensors.append(tensor)
@@ -254,26 +262,16 @@ class Optimizers:
         site = tracked.site
         if site is None:
             return
-        parameters = _parameters(optimizer)
         if tracked.has_closure:
-            self._update_members(tracked, parameters)  # it may have added a group
-        step = OptimizerStep(
-            tracked.id,
-            tracked.facts,
-            optimizer,
-            site,
-            tracked.members,
-            parameters,
-            tracked.with_gradient,
-            tracked.rates,
-        )
+            self._update_members(tracked, _parameters(optimizer))  # it may have added a group
+        step = _step_of(tracked, optimizer, site)
         if tracked.has_closure:
             self._note_gradients(tracked, step)
         tracked.site = None
         self._clock.tick()
         self._clock.is_in_step, self._clock.is_after_step = False, True
         if step.with_gradient:
-            self._log_writes(tracked, site, parameters)
+            self._log_writes(tracked, site, step.parameters)
             self._gradients.note_stepped(step.with_gradient)
         self._loop.after_step(tracked.id, site)
         self._collectors.after_step(step, tracked.is_routine)
@@ -284,6 +282,13 @@ class Optimizers:
         if not tracked.has_closure:
             earlier = list(map(tracked.versions.get, map(id, written)))
         self._writes.by_step(site, tracked.id, written, earlier)
+
+
+def _step_of(tracked: _Tracked, optimizer: Optimizer, site: CallSite) -> OptimizerStep:
+    members, parameters = tracked.members, _parameters(optimizer)
+    return OptimizerStep(
+        tracked.id, tracked.facts, optimizer, site, members, parameters, tracked.with_gradient, tracked.rates
+    )
 
 
 def _closure_of(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -60,6 +60,7 @@ class Histories:
                 last = leaf.history
             last.ended[leaf.id] += 1
             leaf.history = start
+            leaf.ended_histories += 1
 
     def forget(self, leaf: Leaf) -> None:
         """End the history of a `.grad` tensor that went away unseen."""

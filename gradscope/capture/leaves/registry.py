@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from gradscope.capture.core.context import Context
 from gradscope.capture.leaves.histories import Histories
-from gradscope.capture.leaves.state import Leaf, Value
+from gradscope.capture.leaves.state import Leaf, Value, cut_ids
 from gradscope.capture.leaves.values import Values
 from gradscope.capture.torchapi import internals
 from gradscope.record import training
@@ -67,7 +67,7 @@ class Leaves:
             self._histories.forget(leaf)
         else:
             facts = training.Parameter("", shape, born_order=value.order, declared=declared)
-            facts.trainable = tensor.requires_grad
+            facts.trainable, facts.cuts = tensor.requires_grad, tuple(cut_ids(value.cut_bits))
             if value.site:
                 facts.born = value.site.id
             leaf = Leaf(len(self.all), facts, value, self._histories.start)

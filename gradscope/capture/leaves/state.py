@@ -74,6 +74,7 @@ class Leaf:
         self.value = value
         self.updated = 0  # when the weight was last written to
         self.history = history
+        self.ended_histories = 0
         self.parts: list[Leaf] = []  # of a flat parameter of FSDP1: the original ones, which the optimizer holds
         self.is_sharded = False  # the tensor in the graph is not the one that gets the gradient
         self.has_plain_gradients = False  # their values can be read as they are

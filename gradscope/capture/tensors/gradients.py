@@ -57,12 +57,13 @@ class Gradients:
         self.pending.clear()
 
     def after_backward(self, filled: Collection[Leaf], site: CallSite, cut_bit: int) -> None:
-        self._cut_bit = cut_bit
+        self._cut_bit, order = cut_bit, self._clock.order
         for leaf in filled:
             if leaf.history.filled or leaf.zeroed:
                 self._overwrite(leaf, site)
                 leaf.zeroed = False
             leaf.facts.gradients += 1
+            leaf.facts.last_filled = order
         self._histories.note_all(filled, "backward", site)
         self._histories.note_in_timeline("backward", site)
         self.pending.update(filled)

@@ -325,7 +325,7 @@ RULES = (
         _describe_uncleared,
         unit="step",
         excuses=(HOOKED,),
-        follows_from=("shared-gradient", "misplaced"),
+        follows_from=("shared-gradient", "misplaced", "uncleared-closure"),
         applies=has_updates,
     ),
     Rule(

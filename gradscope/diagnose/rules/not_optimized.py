@@ -39,6 +39,8 @@ _INPUT = Excuse("dismissed", "the tensor is not an nn.Parameter, and inputs ofte
 _WRAPS_COMPUTED = Excuse("dismissed", "nn.Parameter wraps a value that trained weights compute, which is graph-cut")
 _NEVER_CLEARED = Excuse("note", "the optimizer never clears the gradients either, so it may not be meant to run yet")
 _FOLLOWER = Excuse("note", "the script copies another model's weights into it, as for a target network")
+_NO_MODULE_TRAINS = Excuse("note", "the optimizers hold only tensors outside any module, as when an input is optimized")
+_STAND_IN = Excuse("dismissed", "the parameters stand in for the optimizer's only for a while, as for an evaluation")
 
 
 def explain(evidence: Evidence, failure: Failure) -> Finding | None:
@@ -94,8 +96,10 @@ def _excuses(evidence: Evidence, index: ParameterId, unapplied: Unapplied) -> tu
             (_READ, _has_own_reader(evidence, index)),
             (_INPUT, unapplied.way == "input"),
             (_FOLLOWER, unapplied.way == "left-out" and follows_another_model(evidence, parameter)),
+            (_NO_MODULE_TRAINS, unapplied.way == "left-out" and parameter.model and not _trains_module(evidence)),
+            (_STAND_IN, unapplied.way == "late" and _stands_in(evidence, parameter)),
             (once, parameter.gradients < min(2, evidence.record.observed_iterations)),
-            (_WRAPS_COMPUTED, unapplied.way == "late" and _wraps_computed_value(evidence, parameter)),
+            (_WRAPS_COMPUTED, unapplied.way in ("late", "rebound") and _wraps_computed_value(evidence, parameter)),
             (_NEVER_CLEARED, unapplied.way in ("no-step", "other-step") and clearings < 2),
         )
     )
@@ -111,6 +115,19 @@ def _has_own_reader(evidence: Evidence, index: ParameterId) -> bool:
         if evidence.record.parameters[index].declared
     }
     return any(any_use(evidence, set(history.events) - stepped) for history in evidence.histories[index])
+
+
+def _trains_module(evidence: Evidence) -> bool:
+    return any(parameter.optimizers and parameter.model for parameter in evidence.record.parameters)
+
+
+def _stands_in(evidence: Evidence, parameter: Parameter) -> bool:
+    """Whether the optimizer's parameter of the same name was trained before this one was used, and after it too."""
+    return any(
+        other.name == parameter.name != "" and other.used_order < parameter.used_order < other.last_filled
+        for other in evidence.record.parameters
+        if other.optimizers and other.used is not None and other.instances == 1
+    )
 
 
 def _wraps_computed_value(evidence: Evidence, parameter: Parameter) -> bool:
@@ -186,6 +203,20 @@ def _word_other_step(evidence: Evidence, unapplied: Unapplied, first: Parameter)
     return _Wording(why, why, cause, StepOwnOptimizer(name, other))
 
 
+def _word_rebound(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
+    name = evidence.optimizer_name(unapplied.optimizer)
+    label = f"this makes a new tensor, and `{name}` keeps the old one"
+    remedy = f"create `{name}` again after this line"
+    if any(evidence.record.parameters[index].shape == first.shape for index in unapplied.originals):
+        remedy = f"write the new values into the old tensor, with copy_() under torch.no_grad(); or {remedy}"
+    return _Wording(
+        "the optimizer holds the tensor that it replaced",
+        "the optimizer holds the tensors that they replaced",
+        evidence.site(first.born, label, "born", None, unapplied.span),
+        remedy,
+    )
+
+
 def _word_late(evidence: Evidence, unapplied: Unapplied, first: Parameter) -> _Wording:
     name, optimizer = evidence.optimizer_name(unapplied.optimizer), evidence.record.optimizers[unapplied.optimizer]
     label = f"created here, after `{name}` took the model's parameters"
@@ -225,6 +256,7 @@ _WORDINGS: dict[Way, Callable[[Evidence, Unapplied, Parameter], _Wording]] = {
     "converted": _word_converted,
     "no-step": _word_no_step,
     "other-step": _word_other_step,
+    "rebound": _word_rebound,
     "late": _word_late,
     "other-copy": _word_other_copy,
     "left-out": _word_left_out,

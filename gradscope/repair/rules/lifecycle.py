@@ -9,12 +9,14 @@ from gradscope.remedies.gradients import (
     AddStep,
     AddZeroGrad,
     CallBackward,
+    ClearInClosure,
     MoveZeroGrad,
     StepAfterBackward,
     StepOwnOptimizer,
 )
 from gradscope.repair.context import RepairContext
 from gradscope.repair.edits import (
+    NEW_LOSSES,
     SAME_FIRST_LOSS,
     Candidate,
     Replace,
@@ -50,6 +52,18 @@ def add_zero_grad(context: RepairContext) -> Iterator[Candidate]:
     if first is not None:
         yield Candidate(f"call `{clear}` before the backward call", [inserted_before(first, clear)], SAME_FIRST_LOSS)
     yield Candidate(f"call `{clear}` after the step", [inserted_after(step, clear)], SAME_FIRST_LOSS)
+
+
+def clear_in_closure(context: RepairContext) -> Iterator[Candidate]:
+    optimizer = receiver(context.call("stepped"))
+    within_step = context.statements(context.frames("backward")[len(context.frames("stepped")) :])
+    closure = context.source.scope_of(within_step[0]) if within_step else None
+    if optimizer is None or not isinstance(closure, ast.FunctionDef):
+        return
+    first = next(statement for statement in closure.body if context.holds(statement, context.backward_statements))
+    clear = f"{text(optimizer)}.zero_grad()"
+    # The first step already takes another path.
+    yield Candidate(f"call `{clear}` in the closure", [inserted_before(first, clear)], NEW_LOSSES)
 
 
 def clear_by_hand(context: RepairContext) -> Iterator[Candidate]:
@@ -142,6 +156,7 @@ def _updated_weight(statement: ast.stmt) -> str:
 
 RULES = {
     AddZeroGrad: (add_zero_grad, clear_by_hand),
+    ClearInClosure: (clear_in_closure,),
     AddStep: (add_step,),
     StepOwnOptimizer: (step_own_optimizer,),
     CallBackward: (call_backward,),
