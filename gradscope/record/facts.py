@@ -32,6 +32,7 @@ class Cut(Struct, omit_defaults=True):
     graph: int | None = None  # what lay behind the first value that it cut
     evaluating: bool = False  # a running module was in eval mode
     straight_through: bool = False  # it was added back to the very value that it had been taken from
+    fed_back: bool = False  # its line ran again on constants only, which derived from its own result
     unconfirmed: bool = False  # on a device: no result of this operation has been read as NaN or inf
     after: set[CutId] = set()  # of an escape: the cuts that the value already carried
     local_in_loss: bool | None = (

@@ -1,4 +1,4 @@
-"""A trained tensor is replaced by a new leaf, and its optimizer may or may not learn of that."""
+"""A trained tensor is replaced by a new leaf or a constant, and its optimizer may or may not learn of that."""
 
 import pytest
 from programs import assert_explained, assert_quiet, programs, run
@@ -35,6 +35,54 @@ z = z.detach()
 === its copy is probed
 probe = z.detach().requires_grad_(); model(probe).sum().backward(); probe.grad.abs().max().item()
 """
+
+PROJECTING_LOOP = LOOP.replace("step == 7", "step >= 3")
+
+PROJECTIONS = """
+=== under no_grad | z | `z.copy_(...)`
+with torch.no_grad(): z = F.normalize(z)  # cause
+=== through .data | z | `z.copy_(...)`
+z = z.data.clamp(-1, 1)  # cause
+=== of a detached tensor | z | `z.copy_(...)`
+z = torch.clamp(z.detach(), -1, 1)  # cause
+"""
+
+FREEZINGS = """
+=== detached in every step
+z = z.detach().clone()
+=== rounded for good
+with torch.no_grad(): z = z.round()
+=== projected one last time
+with torch.no_grad(): z = z.clamp(-1, 1) if step == 3 else z
+=== projected in place
+with torch.no_grad(): z.copy_(z.clamp(-1, 1))
+"""
+
+
+@pytest.mark.parametrize(("change", "expected"), programs(PROJECTIONS))
+def test_a_projection_that_leaves_a_constant(change, expected):
+    assert_explained(run(PROJECTING_LOOP.format(change=change.strip())), "not-optimized", *expected)
+
+
+@pytest.mark.parametrize(("change", "_"), programs(FREEZINGS))
+def test_a_look_alike_of_such_a_projection(change, _):
+    assert_quiet(run(PROJECTING_LOOP.format(change=change.strip())))
+
+
+def test_the_help_spells_the_tensor_as_the_assignment_does():
+    result = run("""
+        factors, offset = [torch.rand(4, 1, requires_grad=True)], torch.zeros(1, requires_grad=True)
+        opt = torch.optim.SGD([*factors, offset], lr=0.1)
+        @torch.no_grad()
+        def project(values):
+            return values / values.norm()
+        for step in range(6):
+            opt.zero_grad(); F.mse_loss(x @ factors[0] + offset, y).backward(); opt.step()
+            for k in range(len(factors)):
+                unit = project(factors[k])
+                factors[k] = unit  # cause
+    """)
+    assert_explained(result, "not-optimized", "factors", "`factors[k].copy_(...)`")
 
 
 @pytest.mark.parametrize(("change", "expected"), programs(FAULTS))

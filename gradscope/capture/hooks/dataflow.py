@@ -146,6 +146,8 @@ class Dataflow:
             cut_bits |= self._cut(operation, site, tracked, outputs[0], cut_bits)
             if operation.name in _FINITENESS_TESTS and inputs[0].numel() == 1:
                 self._finiteness.seen_by_script(site, inputs[0])
+        elif fed_back := cut_bits & site.cut_bits:
+            self._cuts.note_fed_back(site, fed_back)
         if operation.singular and site.direct and not targets:
             cut_bits |= self._constants.test(operation.name, site, inputs, outputs[0])
         for output in outputs:

@@ -44,9 +44,9 @@ class CallSite:
     """One call stack, with counts of the nodes that it made."""
 
     __slots__ = (
-        "_unheld", "accumulating", "accumulators", "bytes_per_node", "check_at", "checkpoint", "direct", "freed", "id",
-        "in_scaler", "made", "path", "relay", "rewalked", "sources", "stack", "takes_containers", "walked",
-        "with_saved",
+        "_unheld", "accumulating", "accumulators", "bytes_per_node", "check_at", "checkpoint", "cut_bits", "direct",
+        "freed", "id", "in_scaler", "made", "path", "relay", "rewalked", "sources", "stack", "takes_containers",
+        "walked", "with_saved",
     )  # fmt: skip
 
     def __init__(self, stack_id: StackId, stack: Stack, sources: dict[str, str]) -> None:
@@ -62,6 +62,7 @@ class CallSite:
         self.made = self.walked = self.rewalked = self.accumulators = 0
         self.check_at = 0  # the value of `made` at which growth looks at this site again
         self.bytes_per_node = 0
+        self.cut_bits = 0  # of the cuts that it has made, until their results come back to it
         # Each node's stamp refers to one of these, so that reference counts give live nodes at no cost.
         self.with_saved, self.freed, self.accumulating = object(), object(), object()
         self._unheld = sys.getrefcount(self.with_saved)

@@ -120,6 +120,12 @@ class Cuts:
             if not orders.isdisjoint(self._detached_orders.get(index, ())):
                 self._cuts[index].straight_through = True
 
+    def note_fed_back(self, site: CallSite, cut_bits: int) -> None:
+        """Note that a line was given only constants, which derive from these cuts of its own."""
+        for index in cut_ids(cut_bits):
+            self._cuts[index].fed_back = True
+        site.cut_bits &= ~cut_bits  # once is enough
+
     def note_unfrozen(self, cut_bits: int, leaf: Leaf) -> None:
         for index in cut_ids(cut_bits):
             self._cuts[index].sources.discard(leaf.id)
@@ -141,6 +147,7 @@ class Cuts:
                 return None
             index = self._ids[kind, site.id] = len(self._cuts)
             self._cuts.append(Cut(kind, op, site.id))
+            site.cut_bits |= 1 << index
         cut = self._cuts[index]
         cut.order, cut.iteration = self._clock.order, self._clock.iteration
         cut.count += 1
