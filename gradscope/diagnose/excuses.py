@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from gradscope.diagnose.suspicions import Excuse, ParameterExcuse
 
+CLOSURE_BY_HAND = Excuse("dismissed", "the script calls the optimizer's closure itself, as for the value of the loss")
+
 GOT_GRADIENT = ParameterExcuse(
     Excuse("dismissed", "the parameters get a gradient in another process"),
     lambda status: status.got_gradient,

@@ -35,5 +35,14 @@ def is_use(evidence: Evidence, event: Event) -> bool:
     return event.kind == "step" or "scaler" in within or (event.kind == "read" and "clipping" not in within)
 
 
+def runs_closure_by_hand(evidence: Evidence, backward: StackId) -> bool:
+    """Whether a backward call outside any step is made by the line of a closure that a step calls too."""
+    stack = evidence.stack(backward)
+    if stack.span is None or "optimizer" in stack.within:
+        return False
+    others = (evidence.stack(call.first.stack) for call in evidence.record.calls)
+    return any("optimizer" in other.within and other.span == stack.span for other in others)
+
+
 def any_use(evidence: Evidence, events: Iterable[Event]) -> bool:
     return any(is_use(evidence, event) for event in events)

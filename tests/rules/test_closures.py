@@ -68,6 +68,23 @@ def test_a_closure_may_clear_in_any_way(clearing):
     assert not result.record.carried_gradients
 
 
+@pytest.mark.parametrize("calls", ["opt.step(closure); closure()", "closure(); opt.step(closure)"])
+def test_a_closure_may_be_called_for_its_loss(calls):
+    result = run(f"""
+        model, scale = mlp(), torch.ones(1, requires_grad=True)
+        trainer, opt = sgd(model), torch.optim.LBFGS([scale], max_iter=3)
+        def closure():
+            opt.zero_grad(); loss = F.mse_loss(outputs * scale, y); loss.backward()
+            return loss
+        for _ in range(4):
+            trainer.zero_grad(); F.mse_loss(model(x), y).backward(); trainer.step()
+            with torch.no_grad():
+                outputs = model(x)
+            {calls}
+    """)
+    assert_quiet(result)
+
+
 def test_a_closure_that_is_called_once_may_be_cleared_outside():
     result = run("""
         model = mlp(); opt = torch.optim.LBFGS(model.parameters(), max_iter=1)

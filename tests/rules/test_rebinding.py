@@ -114,6 +114,19 @@ def test_a_trained_tensor_may_be_the_input_of_a_later_training():
     assert_quiet(result)
 
 
+def test_each_stage_may_fix_other_tensors_by_dropping_their_gradients():
+    result = run("""
+        model = mlp(); opt = sgd(model)
+        for fixed in (model[0], model[2]):
+            for _ in range(4):
+                opt.zero_grad(); F.mse_loss(model(x), y).backward()
+                for weight in fixed.parameters():
+                    weight.grad = None
+                opt.step()
+    """)
+    assert_quiet(result)
+
+
 def test_averaged_weights_may_stand_in_during_an_evaluation():
     result = run("""
         model = mlp(); opt = sgd(model)

@@ -9,13 +9,14 @@ from gradscope.diagnose import cuts
 from gradscope.diagnose.blame import CutInLoss, describe_cut
 from gradscope.diagnose.cuts import CutPath
 from gradscope.diagnose.evidence import Evidence
-from gradscope.diagnose.excuses import KEPT_FIXED
+from gradscope.diagnose.excuses import CLOSURE_BY_HAND, KEPT_FIXED
 from gradscope.diagnose.layers import Layers, is_layer
 from gradscope.diagnose.phrases import listed
 from gradscope.diagnose.reach import TermReach, distinct_graphs, loss_terms, meant_to_train
 from gradscope.diagnose.rules.graph_cut import REENTRANT, SAME_CUT, TOPIC, has_backward_calls
 from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
+from gradscope.diagnose.uses import runs_closure_by_hand
 from gradscope.findings import Finding
 from gradscope.ops import Trait, node_name, of_node
 from gradscope.record.graph import ParameterId
@@ -46,6 +47,7 @@ def _detect_idle_terms(evidence: Evidence) -> Iterator[Suspicion[CutInLoss]]:
         excuses = excuses_that_hold(
             (SAME_CUT, path.sources & without_gradient(evidence)),
             (_TRAINS_ELSEWHERE, reach.term.stack in working),
+            (CLOSURE_BY_HAND, runs_closure_by_hand(evidence, reach.call.stack)),
             (_BASELINE, _is_baseline(reach, terms)),
             (_NOT_OPTIMIZED, _reaches_forgotten_weights(evidence, reach)),
             (REENTRANT, cuts.is_reentrant(evidence, path)),

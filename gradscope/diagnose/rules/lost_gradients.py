@@ -11,11 +11,11 @@ from typing import Literal
 
 from gradscope.diagnose import cuts
 from gradscope.diagnose.evidence import Evidence, gather, some
-from gradscope.diagnose.excuses import GRADIENT_ELSEWHERE
+from gradscope.diagnose.excuses import CLOSURE_BY_HAND, GRADIENT_ELSEWHERE
 from gradscope.diagnose.rules.grad_lifecycle import TOPIC, has_updates
 from gradscope.diagnose.starvation import without_gradient
 from gradscope.diagnose.suspicions import Excuse, Rule, Suspicion, Verdict, excuses_that_hold
-from gradscope.diagnose.uses import any_use
+from gradscope.diagnose.uses import any_use, runs_closure_by_hand
 from gradscope.findings import Finding
 from gradscope.quantities import counted
 from gradscope.record.facts import CallSummary
@@ -30,6 +30,7 @@ LEAST_ERASED_SHARE = 0.3
 
 _HOOKED = Excuse("dismissed", "a hook or a shared buffer sees the gradients of this call")
 _MOSTLY_USED = Excuse("dismissed", "most gradients of this call are used, so the others may be skipped on purpose")
+_SELECTIVE = Excuse("dismissed", "some gradients are dropped just before a step that applies others, as for freezing")
 _FOR_CUT_WEIGHTS = Excuse("dismissed", "the call is meant for weights that are cut off from it, which is graph-cut")
 _FOR_IDLE_OPTIMIZER = Excuse("dismissed", "the call is meant for the next step, whose weights it does not reach")
 _MOVED = Excuse("dismissed", "the parameters are updated without the optimizer")
@@ -124,6 +125,8 @@ def _excuses_for_erasing(evidence: Evidence, call: CallSummary, erased: Erased, 
     excuses = excuses_that_hold(
         (_HOOKED, any(record.parameters[index].exposed for index in call.parameters)),
         (_MOSTLY_USED, mostly_used),
+        (CLOSURE_BY_HAND, runs_closure_by_hand(evidence, erased.backward)),
+        (_SELECTIVE, _drops_only_some(evidence, erased)),
         (_FOR_CUT_WEIGHTS, any(path.sources & unfed for path in cuts.observed(evidence, call.cuts))),
         (_FOR_IDLE_OPTIMIZER, _precedes_idle_step(evidence, erased, unfed)),
     )
@@ -134,6 +137,17 @@ def _excuses_for_erasing(evidence: Evidence, call: CallSummary, erased: Erased, 
         in_training = _in_loop_of(evidence, erased.backward, optimizer.stepped)
         excuses += excuses_that_hold((_WATCHED, record.watched), (_OUTSIDE_TRAINING, not in_training))
     return excuses
+
+
+def _drops_only_some(evidence: Evidence, erased: Erased) -> bool:
+    """Whether the clearing stands between the backward call and a step that still has gradients to apply."""
+    optimizer = evidence.record.optimizers[erased.optimizer]
+    if optimizer.stepped is None or optimizer.empty_steps:
+        return False
+    events = [event for _, event in evidence.record.timeline]
+    step = Event("step", optimizer.stepped, erased.optimizer)
+    wanted = Event("backward", erased.backward), Event("clear", erased.clearing), step
+    return wanted in zip(events, events[1:], events[2:], strict=False)
 
 
 def _precedes_idle_step(evidence: Evidence, erased: Erased, unfed: set[ParameterId]) -> bool:
