@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gradscope.capture.torchapi import gloo
 from gradscope.torch_errors import FailureKind, classify, detail
 
 
@@ -96,6 +97,8 @@ def test_distributed_kind(kind):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         model = nn.parallel.DistributedDataParallel(Runner())
+        gloo.protect_existing_groups()  # plain torch can deadlock too as a group ends
+        gloo.protect_wrapper(model)
         assert classify(message_of(DISTRIBUTED[kind], model=model)).name == kind
     finally:
         torch.distributed.destroy_process_group()

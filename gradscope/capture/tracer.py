@@ -72,6 +72,7 @@ from gradscope.capture.hooks.module_modes import ModuleModeHooks
 from gradscope.capture.hooks.observer import Observer
 from gradscope.capture.hooks.optimizers import Optimizers
 from gradscope.capture.hooks.parameters import ParameterHooks
+from gradscope.capture.hooks.process_groups import ProcessGroups
 from gradscope.capture.hooks.sampler import Sampler
 from gradscope.capture.hooks.sharding import Sharding
 from gradscope.capture.hooks.stamper import Stamper
@@ -227,6 +228,7 @@ class Tracer:
             optimizers,
             TrainingTools(context, clock, sites, values, replicas, optimizers.id_of),
             Compiler(context, user, sites, mode_stack, compiled_outputs, meter.before_compiled_call if meter else None),
+            ProcessGroups(context),
             Sharding(context, leaves),
             DeviceGraphs(gaps),
             *study_hooks,

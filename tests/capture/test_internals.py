@@ -58,6 +58,7 @@ def test_the_names_that_are_patched_exist():
     assert hasattr(importlib.import_module(internals.EVAL_FRAME_MODULE), internals.EVAL_FRAME_SWITCH)
     assert hasattr(importlib.import_module(internals.OUTPUT_GRAPH_MODULE).OutputGraph, internals.BACKEND_CALL)
     assert hasattr(internals.autograd_bindings, internals.SAVED_HOOKS_PUSH)
+    assert hasattr(torch.distributed.distributed_c10d, internals.GROUP_REGISTRATION)
     assert hasattr(threading.Thread, internals.THREAD_START)
     assert internals.MODULE_DISPATCH.co_name in internals.MODULE_CALL.co_names
     assert internals.MODULE_CALL is torch.nn.Module.__call__.__code__

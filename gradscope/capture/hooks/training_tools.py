@@ -23,7 +23,7 @@ from gradscope.capture.core.clock import Clock
 from gradscope.capture.core.context import Context
 from gradscope.capture.leaves.values import Values
 from gradscope.capture.stacks.sites import CallSite, CallSites
-from gradscope.capture.torchapi import internals
+from gradscope.capture.torchapi import gloo, internals
 from gradscope.capture.torchapi.guard import suspended
 from gradscope.capture.torchapi.patches import Patches
 from gradscope.process.tracebacks import hide_own_frames
@@ -128,6 +128,7 @@ class TrainingTools:
         self._replicas.note_wrapper(args[0], site)
 
     def _note_forward(self, _site: CallSite, args: tuple[Any, ...]) -> None:
+        gloo.protect_wrapper(args[0])
         if torch.is_grad_enabled():
             self._replicas.note_forward(args[0], args[0].require_backward_grad_sync)
 

@@ -37,6 +37,7 @@ TENSOR_MODULE, STATE_LOADER, PROFILER_BRACKETS = "torch._tensor", "_load_from_st
 CHECKPOINT_RECOMPUTATION, STEP_WRAPPER = "recompute_fn", "wrapper"  # inner functions
 CLIP_SCALING, PLATEAU_REDUCTION = "_clip_grads_with_norm_", "_reduce_lr"
 DDP_SETUP, DDP_BEFORE_FORWARD = "_ddp_init_helper", "_pre_forward"
+GROUP_REGISTRATION = "_register_process_group"
 PROFILER_STARTS = ("_prepare_profiler", "_enable_profiler")
 FSDP_PACKAGE, FSDP2_MODULE = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard._fsdp_param"
 _COMPILED_AUTOGRAD_MODULE = "torch._dynamo.compiled_autograd"
